@@ -1,0 +1,1 @@
+"""Questions asked of the model, in NumPy and pandas alone."""

@@ -1,0 +1,1 @@
+"""The live path: from CUPTI and NVML to the model."""

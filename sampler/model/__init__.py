@@ -1,0 +1,1 @@
+"""Plain data, and the file it is stored in. Knows nothing of CUPTI or other tools' formats."""

@@ -1,0 +1,49 @@
+"""Everything a recording holds, before analysis. Capture and every reader produce this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from sampler.model import tables
+from sampler.model.findings import Finding
+from sampler.model.metric import Metric
+
+
+@dataclass(frozen=True)
+class Device:
+    ordinal: int
+    name: str = ""
+    uuid: str = ""
+    chip: str = ""
+    sm_count: int | None = None
+    # By metric, where known: an amount's most per second, or the greatest value of another kind.
+    peaks: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class RecordingData:
+    """Tables follow the schemas in `tables`. Times are int64 ns from `origin_ns`.
+
+    `samples` also has a float64 column per entry of `metrics`, NaN where a value is missing.
+    A device's samples never overlap, and time that was not sampled has no row.
+    """
+
+    source: str  # "live", "ncu", "ncu-csv", "nsys", "nvprof" or "frames"
+    origin_ns: int = 0  # time 0 on the source's own clock; Unix time for a live recording
+    devices: tuple[Device, ...] = ()
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    samples: pd.DataFrame = field(default_factory=tables.SAMPLES.empty)
+    kernels: pd.DataFrame = field(default_factory=tables.KERNELS.empty)
+    transfers: pd.DataFrame = field(default_factory=tables.TRANSFERS.empty)
+    calls: pd.DataFrame = field(default_factory=tables.CALLS.empty)
+    spans: pd.DataFrame = field(default_factory=tables.SPANS.empty)
+    telemetry: pd.DataFrame = field(default_factory=tables.TELEMETRY.empty)
+    # Another tool's own kernel-level values: row i belongs to row i of `kernels`.
+    reference: pd.DataFrame = field(default_factory=pd.DataFrame)
+    findings: tuple[Finding, ...] = ()  # the source's own; analysis adds more
+    recording_thread: int | None = None  # its regions take launches from threads that have none
+    # JSON values that describe the conditions: versions, interval_ns, counts of dropped records.
+    info: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,36 @@
+"""What a user should know about a recording before relying on it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sampler.errors import SamplerWarning
+
+# Every other code puts numbers in doubt, so a new one warns unless it is listed here.
+INFORMATIVE_CODES = frozenset(
+    {"interval_coarsened", "junk_samples", "no_kernels", "no_samples", "stand_in_metric"}
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A stable `code` for programs, and a `message` that says what happened and what to do."""
+
+    code: str
+    message: str
+
+    @property
+    def casts_doubt(self) -> bool:
+        return self.code not in INFORMATIVE_CODES
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+def warn_about(findings: Iterable[Finding], stacklevel: int = 1) -> None:
+    """Raise a `SamplerWarning` per finding that casts doubt. `stacklevel` 1 is the caller."""
+    for finding in findings:
+        if finding.casts_doubt:
+            warnings.warn(str(finding), SamplerWarning, stacklevel=stacklevel + 1)
