@@ -1,0 +1,95 @@
+"""Kernel names: from mangled to full, and from full to short."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Callable
+from functools import cache, lru_cache
+
+from sampler.errors import LibraryError
+
+_OPERATOR = (
+    r"\boperator\s*(?:\(\)|\[\]|->\*?|<=>|<<=?|>>=?|&&|\|\||\+\+|--|[-+*/%^&|!=<>]=?|[~,])"
+    r"(?=\s*(?:[<(\[,>)]|$))"
+)
+_TOKEN = re.compile(rf"{_OPERATOR}|::|->|[<>()\[\]{{}}]|\s+|[*&]|[^-:<>()\[\]{{}}\s*&]+|.")
+_CLOSER_OF = {"<": ">", "(": ")", "[": "]", "{": "}"}
+_ANONYMOUS = re.compile(r"\(anonymous namespace\)::|`anonymous namespace'::|<?\bunnamed>::")
+_QUALIFIERS = frozenset({"const", "volatile", "noexcept", "&", "*"})
+_CACHED_NAMES = 4096
+
+
+@lru_cache(maxsize=_CACHED_NAMES)
+def demangle(mangled: str) -> str:
+    """The C++ declaration that `mangled` stands for. Any other name comes back unchanged."""
+    # Without the prefix a name is read as a type, and a kernel called "f" would become "float".
+    if not (mangled.startswith("_Z") and mangled.isascii() and mangled.isprintable()):
+        return mangled
+    return _demangler()(mangled.encode()) or mangled
+
+
+@lru_cache(maxsize=_CACHED_NAMES)
+def short_name(full_name: str) -> str:
+    """The function's own name, without return type, namespaces, template arguments or parameters.
+
+    Takes the spellings of `demangle`, Nsight Compute, Nsight Systems and nvprof, whole or cut
+    short. What is not a C++ declaration, such as a C or Triton name, comes back unchanged.
+    """
+    text = full_name.strip()
+    if not re.search(r"[\w>\]]\(|\w<|::", text):
+        return text
+    name = ""
+    after_parameters = False
+    for token in _outer_tokens(_ANONYMOUS.sub("", text)):
+        if token == "(":
+            after_parameters = True
+        elif token == "::":
+            after_parameters = False
+        elif token.isspace() or token in _CLOSER_OF or token in _QUALIFIERS:
+            continue
+        elif not after_parameters or name in ("decltype", "__attribute__"):
+            name, after_parameters = token, False
+    return re.sub(r"\s+", "", name) or text
+
+
+def _outer_tokens(text: str) -> list[str]:
+    """The tokens outside all brackets. A bracketed group is left as its opening character."""
+    outer: list[str] = []
+    closers: list[str] = []
+    for token in _TOKEN.findall(text):
+        if not closers:
+            outer.append(token)
+        if token in _CLOSER_OF:
+            # Inside round brackets < and > may be comparisons, and need not pair up.
+            if token != "<" or not closers or closers[-1] == ">":
+                closers.append(_CLOSER_OF[token])
+        elif closers and token == closers[-1]:
+            closers.pop()
+    return outer
+
+
+@cache
+def _demangler() -> Callable[[bytes], str | None]:
+    try:
+        cxa_demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    except (OSError, AttributeError) as error:
+        raise LibraryError(
+            f"C++ kernel names cannot be demangled ({error}). Install libstdc++."
+        ) from error
+    cxa_demangle.argtypes = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]
+    cxa_demangle.restype = ctypes.c_void_p
+    free = ctypes.CDLL(None).free
+    free.argtypes = [ctypes.c_void_p]
+    free.restype = None
+
+    def call(mangled: bytes) -> str | None:
+        address = cxa_demangle(mangled, None, None, None)
+        if not address:
+            return None
+        try:
+            return ctypes.string_at(address).decode(errors="replace")
+        finally:
+            free(address)
+
+    return call
