@@ -1,0 +1,257 @@
+"""The table of portable metrics. Each lists its spellings, best first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from sampler.metrics import spelling as formulas
+from sampler.metrics.spelling import Spelling
+from sampler.model.metric import Domain, Kind, Metric
+
+PCT = ".avg.pct_of_peak_sustained_elapsed"
+DURATION = "gpu__time_duration.sum"
+SECTOR_BYTES = 32
+ISSUE_SLOTS = 4  # instructions that an SM can issue per cycle, from Turing to Blackwell
+REALTIME_BLOCK_STEP = 32
+PCIE_STEP = 512
+NVLINK_STEP = 16
+
+
+class Tier(Enum):
+    ESSENTIAL = "essential"  # in the default set wherever the chip has it
+    DEFAULT = "default"  # in the default set if it fits
+    ON_REQUEST = "on request"
+
+
+@dataclass(frozen=True)
+class Portable:
+    metric: Metric
+    tier: Tier
+    spellings: tuple[Spelling, ...]
+
+
+def _one(counter: str) -> Spelling:
+    return Spelling((counter,))
+
+
+def _pct(*bases: str) -> tuple[Spelling, ...]:
+    return tuple(_one(base + PCT) for base in bases)
+
+
+def _dram_bytes(way: str) -> tuple[Spelling, ...]:
+    return (
+        *_bytes(f"dram__bytes_{way}"),
+        *_bytes(f"dram__bytes_op_{way}"),
+        *_bytes(f"dram__sectors_{way}", scale=SECTOR_BYTES, live=False),
+        *_bytes(f"dram__sectors_op_{way}", scale=SECTOR_BYTES, live=False),
+        Spelling((f"dram__{way}_throughput{PCT}",), formulas.from_dram_pct, live=False),
+        Spelling((f"dramc__{way}_throughput{PCT}",), formulas.from_dram_pct, live=False),
+    )
+
+
+def _bytes(base: str, scale: float = 1, step: float = 0, live: bool = True) -> tuple[Spelling, ...]:
+    return (
+        Spelling((f"{base}.sum",), formulas.total, scale, step, live=live),
+        Spelling((f"{base}.sum.per_second",), formulas.from_per_second, scale, step, live=False),
+    )
+
+
+def _blocks(*bases: str, live: bool = True, stand_in: str | None = None) -> Spelling:
+    step = REALTIME_BLOCK_STEP if bases[0].endswith("_realtime") else 0
+    counters = tuple(f"{base}.sum" for base in bases)
+    return Spelling(counters, step=step, stand_in=stand_in, live=live)
+
+
+def _l2_hit_rate(chips: str, scale: float, caveat: str | None) -> tuple[Spelling, ...]:
+    rate = "lts__average_t_sector_hit_rate_realtime.pct"
+    by_time = "averaged over time, because the traffic to weigh it by was not sampled"
+    both = f"{caveat}; {by_time}" if caveat else by_time
+    return (
+        Spelling((rate, "lts__t_sectors.sum"), formulas.weighted, scale, 0, caveat, chips),
+        Spelling((rate,), formulas.total, scale, 0, both, chips),
+    )
+
+
+def _pipe(name: str, description: str, *bases: str) -> Portable:
+    return Portable(
+        Metric(name, Kind.RATE, Domain.SM, "%", description), Tier.ON_REQUEST, _pct(*bases)
+    )
+
+
+def _link(name: str, description: str, base: str, step: float) -> Portable:
+    return Portable(
+        Metric(name, Kind.AMOUNT, Domain.LINK, "bytes", description),
+        Tier.ON_REQUEST,
+        _bytes(base, step=step),
+    )
+
+
+_SM_ACTIVE = f"sm__cycles_active{PCT}"
+_SM_CYCLES = ("sm__cycles_active.avg", "sm__cycles_elapsed.avg")
+_SHARED_PIPE = "counts the pipe that tensor and FP16 instructions share"
+# In real H200 and B200 reports the sampled hit rate tops out at 50 and is half the kernel's own.
+_HALF_SCALE_L2 = r"GH100|GB1\d\d"
+
+# Columns come in this order, and of two metrics of a tier that compete, the earlier is kept.
+_TABLE = (
+    Portable(
+        Metric("sm_active_pct", Kind.RATE, Domain.SM, "%", "Time with a warp resident, per SM"),
+        Tier.ESSENTIAL,
+        (
+            _one(_SM_ACTIVE),
+            Spelling(("sm__cycles_active.avg.per_cycle_elapsed",), scale=100, live=False),
+            Spelling(_SM_CYCLES, formulas.over_elapsed, 100, live=False),
+        ),
+    ),
+    Portable(
+        Metric("sm_issue_pct", Kind.RATE, Domain.SM, "%", "Instructions executed, of the peak"),
+        Tier.ESSENTIAL,
+        (
+            *_pct("sm__inst_executed_realtime", "sm__inst_executed"),
+            Spelling(
+                ("sm__inst_executed_realtime.avg.per_cycle_elapsed",),
+                scale=100 / ISSUE_SLOTS,
+                live=False,
+            ),
+            Spelling(
+                ("sm__inst_executed_realtime.avg.per_cycle_active", *_SM_CYCLES),
+                formulas.per_active_over_elapsed,
+                100 / ISSUE_SLOTS,
+                live=False,
+            ),
+        ),
+    ),
+    Portable(
+        Metric(
+            "occupancy_pct",
+            Kind.RATIO,
+            Domain.SM,
+            "%",
+            "Resident warps, of the most an SM holds, over active cycles",
+        ),
+        Tier.DEFAULT,
+        tuple(
+            Spelling((warps + PCT, _SM_ACTIVE), formulas.quotient_of_rates, 100)
+            for warps in ("sm__warps_active", "sm__warps_active_realtime")
+        ),
+    ),
+    Portable(
+        Metric("tensor_pct", Kind.RATE, Domain.SM, "%", "Time with the tensor pipe active"),
+        Tier.ESSENTIAL,
+        (
+            *_pct(
+                # Ada deprecates the names without _v2.
+                "sm__pipe_tensor_cycles_active_realtime_v2",
+                "sm__pipe_tensor_cycles_active_v2",
+                "sm__pipe_tensor_cycles_active_realtime",
+                "sm__pipe_tensor_cycles_active",
+            ),
+            Spelling(
+                (f"sm__pipe_shared_cycles_active_realtime{PCT}",),
+                stand_in=_SHARED_PIPE,
+                chips="TU.*",
+            ),
+        ),
+    ),
+    Portable(
+        Metric("dram_read_bytes", Kind.AMOUNT, Domain.DRAM, "bytes", "Read from device memory"),
+        Tier.ESSENTIAL,
+        _dram_bytes("read"),
+    ),
+    Portable(
+        Metric("dram_write_bytes", Kind.AMOUNT, Domain.DRAM, "bytes", "Written to device memory"),
+        Tier.ESSENTIAL,
+        _dram_bytes("write"),
+    ),
+    Portable(
+        Metric("dram_pct", Kind.RATE, Domain.DRAM, "%", "Reads and writes, of peak bandwidth"),
+        Tier.DEFAULT,
+        (
+            *_pct("dram__bytes"),
+            Spelling((f"dram__read_throughput{PCT}", f"dram__write_throughput{PCT}")),
+            *_pct("dram__throughput"),
+            Spelling(
+                ("dram__bytes_read.sum", "dram__bytes_write.sum"),
+                formulas.over_dram_peak,
+                100,
+                live=False,
+            ),
+            Spelling((f"dramc__throughput{PCT}",), live=False),
+        ),
+    ),
+    Portable(
+        Metric("l2_hit_pct", Kind.RATIO, Domain.CACHE, "%", "L2 sector lookups that hit"),
+        Tier.DEFAULT,
+        (
+            Spelling(
+                (f"lts__t_sectors_lookup_hit_realtime{PCT}", f"lts__t_sectors_realtime{PCT}"),
+                formulas.quotient_of_rates,
+                100,
+            ),
+            *_l2_hit_rate(f"(?!{_HALF_SCALE_L2}).+", 1, None),
+            *_l2_hit_rate(_HALF_SCALE_L2, 2, "twice NVIDIA's sampled rate, which is at half scale"),
+        ),
+    ),
+    Portable(
+        Metric("sm_clock_hz", Kind.LEVEL, Domain.TIME, "Hz", "SM clock"),
+        Tier.ESSENTIAL,
+        (_one("gpc__cycles_elapsed.avg.per_second"), _one("sm__cycles_elapsed.avg.per_second")),
+    ),
+    Portable(
+        Metric("dram_clock_hz", Kind.LEVEL, Domain.TIME, "Hz", "Device memory clock"),
+        Tier.ESSENTIAL,
+        (_one("dram__cycles_elapsed.avg.per_second"),),
+    ),
+    Portable(
+        Metric("blocks_launched", Kind.AMOUNT, Domain.SM, "blocks", "Thread blocks started"),
+        Tier.DEFAULT,
+        (
+            _blocks("sm__ctas_launched"),
+            _blocks("gr__ctas_launched"),
+            _blocks("gr__ctas_launched_queue_sync", "gr__ctas_launched_queue_async"),
+            _blocks("gr__ctas_launched_realtime"),
+            _blocks(
+                "gr__ctas_launched_queue_sync_realtime", "gr__ctas_launched_queue_async_realtime"
+            ),
+            _blocks(
+                "gr__ctas_launched_queue_sync",
+                live=False,
+                stand_in="leaves out blocks launched from asynchronous hardware queues",
+            ),
+        ),
+    ),
+    _link("pcie_read_bytes", "PCIe read data", "pcie__read_bytes", PCIE_STEP),
+    _link("pcie_write_bytes", "PCIe write data", "pcie__write_bytes", PCIE_STEP),
+    _link("nvlink_rx_bytes", "Received over NVLink, with protocol", "nvlrx__bytes", NVLINK_STEP),
+    _link("nvlink_tx_bytes", "Sent over NVLink, with protocol", "nvltx__bytes", NVLINK_STEP),
+    _pipe(
+        "alu_pct",
+        "Integer and logic instructions, of the pipe's peak",
+        "sm__inst_executed_pipe_alu_realtime",
+        "sm__inst_executed_pipe_alu",
+    ),
+    _pipe(
+        "fma_pct",
+        "Time with the FP32 multiply-add pipe active",
+        "sm__pipe_fma_cycles_active_realtime",
+        "sm__pipe_fma_cycles_active",
+    ),
+    _pipe(
+        "fp64_pct",
+        "Time with the FP64 pipe active",
+        "sm__pipe_fp64_cycles_active_realtime",
+        "sm__pipe_fp64_cycles_active",
+    ),
+    _pipe(
+        "lsu_pct", "Load and store instructions, of the pipe's peak", "sm__inst_executed_pipe_lsu"
+    ),
+    _pipe(
+        "xu_pct",
+        "Transcendental and conversion instructions, of the pipe's peak",
+        "sm__inst_executed_pipe_xu_realtime",
+        "sm__inst_executed_pipe_xu",
+    ),
+)
+
+PORTABLE = {entry.metric.name: entry for entry in _TABLE}
