@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.21)
+project(sampler LANGUAGES CXX)
+
+option(SAMPLER_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+include(cmake/NvidiaHeaders.cmake)
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
+add_library(sampler_core STATIC ${core_sources})
+target_include_directories(sampler_core PUBLIC csrc)
+target_include_directories(sampler_core SYSTEM PUBLIC ${NVIDIA_INCLUDE_DIRS})
+target_link_libraries(sampler_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(sampler_core PUBLIC -Wall -Wextra $<$<BOOL:${SAMPLER_WERROR}>:-Werror>)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+target_link_libraries(_native PRIVATE sampler_core)
+install(TARGETS _native LIBRARY DESTINATION sampler)

@@ -1,0 +1,175 @@
+// Python's view of the core. Data crosses as whole arrays; sampler/_native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/device.h"
+#include "core/pm_session.h"
+#include "core/tracer.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace sampler;
+
+namespace {
+
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Python holds this rather than the table, which is never freed.
+struct Library {
+  const Cupti& cupti;
+};
+
+// Hands the vector's memory to NumPy without a copy.
+template <typename Scalar, typename Item>
+nb::object to_array(std::vector<Item>&& items, std::initializer_list<size_t> shape) {
+  auto* owned = new std::vector<Item>(std::move(items));
+  owned->reserve(1);  // NumPy wants an address even for no rows
+  nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<std::vector<Item>*>(p); });
+  return nb::ndarray<nb::numpy, Scalar>(owned->data(), shape, owner).cast();
+}
+
+template <typename Record>
+nb::tuple to_table(std::vector<Record>&& records) {
+  size_t rows = records.size();
+  return nb::make_tuple(nb::str(Record::kColumns).attr("split")(),
+                        to_array<int64_t>(std::move(records), {rows, sizeof(Record) / 8}));
+}
+
+nb::tuple to_arrays(Samples&& samples) {
+  size_t rows = samples.start.size(), values = samples.values.size();
+  return nb::make_tuple(to_array<int64_t>(std::move(samples.start), {rows}),
+                        to_array<int64_t>(std::move(samples.end), {rows}),
+                        to_array<double>(std::move(samples.values), {values}));
+}
+
+nb::dict take_trace() {
+  Trace trace;
+  {
+    nb::gil_scoped_release release;
+    trace = tracer::take();
+  }
+  nb::list names;  // as bytes: a kernel's name need not be UTF-8
+  for (const std::string& name : trace.new_names) names.append(nb::bytes(name.data(), name.size()));
+  nb::dict result;
+  result["kernels"] = to_table(std::move(trace.kernels));
+  result["transfers"] = to_table(std::move(trace.transfers));
+  result["calls"] = to_table(std::move(trace.calls));
+  result["new_names"] = names;
+  result["dropped"] = trace.dropped;
+  result["buffers_requested"] = trace.buffers_requested;
+  return result;
+}
+
+void bind_error(nb::module_& m) {
+  nb::handle type = PyErr_NewException("sampler._native.CuptiError", nullptr, nullptr);
+  m.attr("CuptiError") = type;
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const CuptiError& error) {
+          nb::tuple args = nb::make_tuple(error.call, error.code, error.code_name);
+          PyErr_SetObject(static_cast<PyObject*>(type), args.ptr());
+        }
+      },
+      type.ptr());
+}
+
+template <typename Result, typename... Args>
+auto on_library(Result (*function)(const Cupti&, Args...)) {
+  return [function](const Library& self, Args... args) { return function(self.cupti, args...); };
+}
+
+void bind_library(nb::module_& m) {
+  nb::class_<Library>(m, "Cupti")
+      .def("__init__",
+           [](Library* self, const std::string& path) { new (self) Library{Cupti::load(path)}; })
+      .def_prop_ro("version", [](const Library& self) { return self.cupti.version(); })
+      .def("timestamp",
+           [](const Library& self) {
+             uint64_t now = 0;
+             self.cupti.GetTimestamp(&now);
+             return now;
+           })
+      .def("counter_availability",
+           [](const Library& self, int device) {
+             Bytes image;
+             {
+               nb::gil_scoped_release release;
+               image = counter_availability(self.cupti, device);
+             }
+             return nb::bytes(image.data(), image.size());
+           })
+      .def("supported_chips", on_library(supported_chips))
+      .def("initialize_profiler", on_library(initialize_profiler), NoGil())
+      .def("chip_name", on_library(chip_name), NoGil())
+      .def("sampling_obstacles", on_library(sampling_obstacles), NoGil())
+      .def("subscription_taken", on_library(tracer::subscription_taken), NoGil())
+      .def("enabled_kind_count", on_library(tracer::enabled_kind_count), NoGil())
+      .def("start_trace", on_library(tracer::start), NoGil())
+      .def("flush_trace", on_library(tracer::flush), "forced"_a, NoGil())
+      .def("stop_trace", on_library(tracer::stop), NoGil());
+  m.def("take_trace", take_trace);
+}
+
+void bind_metrics(nb::module_& m) {
+  nb::class_<MetricHost>(m, "MetricHost")
+      .def(
+          "__init__",
+          [](MetricHost* self, const Library& library, std::string chip, nb::bytes availability) {
+            auto* image = static_cast<const uint8_t*>(availability.data());
+            new (self) MetricHost(library.cupti, chip, Bytes(image, image + availability.size()));
+          },
+          "cupti"_a, "chip"_a, "availability"_a = nb::bytes(""))
+      .def("base_metrics", &MetricHost::base_metrics)
+      .def("sub_metrics", &MetricHost::sub_metrics)
+      .def("properties", &MetricHost::properties)
+      .def("passes", &MetricHost::passes);
+  nb::class_<CounterSet>(m, "CounterSet").def(nb::init<const MetricHost&, Names>());
+}
+
+void bind_session(nb::module_& m) {
+  nb::class_<SessionConfig>(m, "SessionConfig")
+      .def(
+          "__init__",
+          [](SessionConfig* self, int device, uint64_t interval, bool cycle_trigger,
+             bool keep_latest, size_t buffer_bytes, size_t image_bytes, size_t image_samples) {
+            new (self) SessionConfig{device,       interval,    cycle_trigger, keep_latest,
+                                     buffer_bytes, image_bytes, image_samples};
+          },
+          "device"_a, "interval"_a, "cycle_trigger"_a, "keep_latest"_a, "buffer_bytes"_a,
+          "image_bytes"_a, "image_samples"_a);
+  nb::class_<Decoded>(m, "Decoded")
+      .def_ro("result", &Decoded::result)
+      .def_ro("stop_reason", &Decoded::stop_reason)
+      .def_ro("overflow", &Decoded::overflow)
+      .def_ro("samples", &Decoded::samples);
+  nb::class_<PmSession>(m, "PmSession")
+      .def(nb::init<CounterSet&, const SessionConfig&>(), nb::keep_alive<1, 2>())
+      .def_prop_ro("capacity", &PmSession::capacity)
+      .def_prop_ro("image_bytes", &PmSession::image_bytes)
+      .def("start", &PmSession::start)
+      .def("stop", &PmSession::stop)
+      .def("decode", &PmSession::decode)
+      .def("read",
+           [](PmSession& self, size_t count) {
+             Samples samples;
+             self.read(count, samples);
+             return to_arrays(std::move(samples));
+           })
+      .def("clear_image", &PmSession::clear_image)
+      .def("close", &PmSession::close);
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // counter sets live as long as the process, on purpose
+  bind_error(m);
+  bind_library(m);
+  bind_metrics(m);
+  bind_session(m);
+}

@@ -1,0 +1,120 @@
+// The functions of one libcupti, loaded at run time. Nothing of NVIDIA's is linked.
+#pragma once
+
+#include <cupti_activity.h>
+#include <cupti_callbacks.h>
+#include <cupti_pmsampling.h>
+#include <cupti_profiler_host.h>
+#include <cupti_profiler_target.h>
+#include <cupti_target.h>
+#include <cupti_version.h>
+
+#include <stdexcept>
+#include <string>
+
+// A zeroed parameter struct whose size ends at `last`. Each use names the last field that the
+// struct had in CUPTI 12.8, so that one binary suits every release whatever headers built it.
+#define SAMPLER_PARAMS(name, Type, last) \
+  Type name{};                           \
+  name.structSize = offsetof(Type, last) + sizeof(name.last)
+
+// clang-format off
+#define SAMPLER_CUPTI_FUNCTIONS(X)             \
+  X(ActivityDisable)                           \
+  X(ActivityEnable)                            \
+  X(ActivityFlushAll)                          \
+  X(ActivityGetNextRecord)                     \
+  X(ActivityGetNumDroppedRecords)              \
+  X(ActivityRegisterCallbacks)                 \
+  X(DeviceGetChipName)                         \
+  X(GetCallbackName)                           \
+  X(GetResultString)                           \
+  X(GetThreadIdType)                           \
+  X(GetTimestamp)                              \
+  X(GetVersion)                                \
+  X(PmSamplingCounterDataGetSampleInfo)        \
+  X(PmSamplingCounterDataImageInitialize)      \
+  X(PmSamplingDecodeData)                      \
+  X(PmSamplingDisable)                         \
+  X(PmSamplingEnable)                          \
+  X(PmSamplingGetCounterAvailability)          \
+  X(PmSamplingGetCounterDataInfo)              \
+  X(PmSamplingGetCounterDataSize)              \
+  X(PmSamplingSetConfig)                       \
+  X(PmSamplingStart)                           \
+  X(PmSamplingStop)                            \
+  X(ProfilerDeviceSupported)                   \
+  X(ProfilerHostConfigAddMetrics)              \
+  X(ProfilerHostDeinitialize)                  \
+  X(ProfilerHostEvaluateToGpuValues)           \
+  X(ProfilerHostGetBaseMetrics)                \
+  X(ProfilerHostGetConfigImage)                \
+  X(ProfilerHostGetConfigImageSize)            \
+  X(ProfilerHostGetMetricProperties)           \
+  X(ProfilerHostGetNumOfPasses)                \
+  X(ProfilerHostGetSubMetrics)                 \
+  X(ProfilerHostGetSupportedChips)             \
+  X(ProfilerHostInitialize)                    \
+  X(ProfilerInitialize)                        \
+  X(SetThreadIdType)                           \
+  X(Subscribe)                                 \
+  X(Unsubscribe)
+// clang-format on
+
+namespace sampler {
+
+struct CuptiError : std::runtime_error {
+  CuptiError(const std::string& call, int code, const std::string& code_name)
+      : std::runtime_error(call + " returned " + code_name),
+        call(call),
+        code(code),
+        code_name(code_name) {}
+
+  std::string call;
+  int code;
+  std::string code_name;
+};
+
+// The library is never unloaded, and a table is never freed: CUPTI calls back until exit.
+class Cupti {
+ public:
+  template <typename Pointer>
+  struct Function {
+    const Cupti* owner;
+    const char* name;
+    Pointer pointer = reinterpret_cast<Pointer>(owner->symbol(name));
+
+    template <typename... Args>
+    CUptiResult unchecked(Args... args) const {
+      return pointer ? pointer(args...) : CUPTI_ERROR_API_NOT_IMPLEMENTED;
+    }
+    template <typename... Args>
+    void operator()(Args... args) const {
+      owner->check(name, unchecked(args...));
+    }
+  };
+
+  static const Cupti& load(const std::string& path);
+  Cupti(const Cupti&) = delete;
+
+  uint32_t version() const;
+  CuptiError error(const char* call, CUptiResult result) const;
+  void check(const char* call, CUptiResult result) const;
+
+ private:
+  explicit Cupti(void* handle) : handle_(handle) {}
+  void* symbol(const char* name) const;
+
+  void* handle_;
+
+ public:
+#define SAMPLER_DECLARE(name) const Function<decltype(&cupti##name)> name{this, "cupti" #name};
+  SAMPLER_CUPTI_FUNCTIONS(SAMPLER_DECLARE)
+#undef SAMPLER_DECLARE
+
+  // From 13.2, so the headers that build this file may not declare it.
+  const Function<CUptiResult (*)(CUpti_SubscriberHandle, CUpti_ActivityKind*, uint32_t*, uint32_t*)>
+      ActivityGetEnabledKinds{this, "cuptiActivityGetEnabledKinds"};
+};
+
+}  // namespace sampler

@@ -1,0 +1,223 @@
+#include "core/tracer.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <deque>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+
+namespace sampler::tracer {
+namespace {
+
+constexpr size_t kBufferBytes = 1 << 20;
+// GRAPH_TRACE is left out: enabling it ends the records of a graph's nodes for good.
+constexpr CUpti_ActivityKind kKinds[] = {
+    CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY,
+    CUPTI_ACTIVITY_KIND_MEMCPY2,           CUPTI_ACTIVITY_KIND_MEMSET,
+    CUPTI_ACTIVITY_KIND_RUNTIME,           CUPTI_ACTIVITY_KIND_DRIVER};
+
+const char* copy_name(uint8_t kind) {
+  switch (kind) {
+    case CUPTI_ACTIVITY_MEMCPY_KIND_HTOD:
+    case CUPTI_ACTIVITY_MEMCPY_KIND_HTOA:
+      return "HtoD";
+    case CUPTI_ACTIVITY_MEMCPY_KIND_DTOH:
+    case CUPTI_ACTIVITY_MEMCPY_KIND_ATOH:
+      return "DtoH";
+    case CUPTI_ACTIVITY_MEMCPY_KIND_ATOA:
+    case CUPTI_ACTIVITY_MEMCPY_KIND_ATOD:
+    case CUPTI_ACTIVITY_MEMCPY_KIND_DTOA:
+    case CUPTI_ACTIVITY_MEMCPY_KIND_DTOD:
+      return "DtoD";
+    case CUPTI_ACTIVITY_MEMCPY_KIND_HTOH:
+      return "HtoH";
+    case CUPTI_ACTIVITY_MEMCPY_KIND_PTOP:
+      return "PtoP";
+    default:
+      return "unknown";
+  }
+}
+
+int64_t as_signed(uint64_t value) { return static_cast<int64_t>(value); }
+
+// Reads each record through its oldest layout, which later releases keep as a prefix.
+class Collector {
+ public:
+  void add(const Cupti& cupti, const CUpti_Activity* record) {
+    switch (record->kind) {
+      case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL:
+        return add_kernel(*reinterpret_cast<const CUpti_ActivityKernel9*>(record));
+      case CUPTI_ACTIVITY_KIND_MEMCPY: {
+        const auto& copy = *reinterpret_cast<const CUpti_ActivityMemcpy5*>(record);
+        return add_transfer(copy_name(copy.copyKind), copy);
+      }
+      case CUPTI_ACTIVITY_KIND_MEMCPY2:
+        return add_transfer("PtoP", *reinterpret_cast<const CUpti_ActivityMemcpyPtoP4*>(record));
+      case CUPTI_ACTIVITY_KIND_MEMSET:
+        return add_transfer("memset", *reinterpret_cast<const CUpti_ActivityMemset4*>(record));
+      case CUPTI_ACTIVITY_KIND_RUNTIME:
+      case CUPTI_ACTIVITY_KIND_DRIVER:
+        return add_call(cupti, *reinterpret_cast<const CUpti_ActivityAPI*>(record));
+      default:
+        return;
+    }
+  }
+
+  Trace trace;
+
+ private:
+  void add_kernel(const CUpti_ActivityKernel9& kernel) {
+    trace.kernels.push_back({intern(kernel.name ? kernel.name : ""), kernel.deviceId,
+                             kernel.streamId, as_signed(kernel.start), as_signed(kernel.end),
+                             kernel.gridX, kernel.gridY, kernel.gridZ, kernel.blockX, kernel.blockY,
+                             kernel.blockZ, kernel.registersPerThread,
+                             int64_t{kernel.staticSharedMemory} + kernel.dynamicSharedMemory,
+                             kernel.graphId, as_signed(kernel.graphNodeId), kernel.correlationId});
+  }
+
+  template <typename Record>
+  void add_transfer(const char* kind, const Record& transfer) {
+    trace.transfers.push_back({intern(kind), as_signed(transfer.bytes), transfer.deviceId,
+                               transfer.streamId, as_signed(transfer.start),
+                               as_signed(transfer.end), transfer.graphId, transfer.correlationId});
+  }
+
+  void add_call(const Cupti& cupti, const CUpti_ActivityAPI& call) {
+    auto domain = call.kind == CUPTI_ACTIVITY_KIND_RUNTIME ? CUPTI_CB_DOMAIN_RUNTIME_API
+                                                           : CUPTI_CB_DOMAIN_DRIVER_API;
+    auto [known, is_new] = call_names_.try_emplace(uint64_t{domain} << 32 | call.cbid);
+    if (is_new) {
+      const char* name = nullptr;
+      cupti.GetCallbackName.unchecked(domain, call.cbid, &name);
+      known->second = intern(name ? name : "unknown call " + std::to_string(call.cbid));
+    }
+    trace.calls.push_back({known->second, as_signed(call.start), as_signed(call.end), call.threadId,
+                           call.correlationId});
+  }
+
+  int64_t intern(std::string_view name) {
+    if (auto known = indices_.find(name); known != indices_.end()) return known->second;
+    const std::string& kept = names_.emplace_back(name);
+    trace.new_names.push_back(kept);
+    return indices_[kept] = names_.size() - 1;
+  }
+
+  std::deque<std::string> names_;  // never moves its strings, which `indices_` views
+  std::unordered_map<std::string_view, int64_t> indices_;
+  std::unordered_map<uint64_t, int64_t> call_names_;
+};
+
+struct State {
+  std::mutex mutex;
+  const Cupti* cupti = nullptr;  // null between recordings, when late buffers are discarded
+  Collector collector;
+  std::atomic<size_t> buffers_requested{0};
+  CUpti_ActivityThreadIdType earlier_thread_ids = CUPTI_ACTIVITY_THREAD_ID_TYPE_DEFAULT;
+};
+
+// Never destroyed: CUPTI can deliver a buffer from its own exit handler.
+State& state() {
+  static State* instance = new State;
+  return *instance;
+}
+
+void CUPTIAPI request_buffer(uint8_t** buffer, size_t* size, size_t* max_records) {
+  *buffer = static_cast<uint8_t*>(std::calloc(kBufferBytes, 1));
+  *size = *buffer ? kBufferBytes : 0;
+  *max_records = 0;
+  ++state().buffers_requested;
+}
+
+void CUPTIAPI complete_buffer(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t valid_bytes) {
+  std::lock_guard lock(state().mutex);
+  if (const Cupti* cupti = state().cupti; cupti && valid_bytes) {
+    Collector& collector = state().collector;
+    CUpti_Activity* record = nullptr;
+    CUptiResult result = CUPTI_ERROR_UNKNOWN;
+    try {
+      while ((result = cupti->ActivityGetNextRecord.unchecked(buffer, valid_bytes, &record)) ==
+             CUPTI_SUCCESS) {
+        collector.add(*cupti, record);
+      }
+    } catch (const std::bad_alloc&) {
+      // No exception may cross into CUPTI. The rest of the buffer is counted as a loss below.
+    }
+    if (result != CUPTI_ERROR_MAX_LIMIT_REACHED) ++collector.trace.dropped;
+  }
+  std::free(buffer);
+}
+
+size_t read_dropped(const Cupti& cupti) {
+  size_t dropped = 0;
+  cupti.ActivityGetNumDroppedRecords.unchecked(nullptr, 0u, &dropped);
+  return dropped;
+}
+
+void disable(const Cupti& cupti) {
+  for (CUpti_ActivityKind kind : kKinds) cupti.ActivityDisable.unchecked(kind);
+  cupti.SetThreadIdType.unchecked(state().earlier_thread_ids);
+}
+
+}  // namespace
+
+void start(const Cupti& cupti) {
+  // Registered each time: torch.profiler registers its own, and the last to do so gets the records.
+  cupti.ActivityRegisterCallbacks(request_buffer, complete_buffer);
+  read_dropped(cupti);  // resets the count
+  {
+    std::lock_guard lock(state().mutex);
+    state().cupti = &cupti;
+    state().collector = Collector();
+    state().buffers_requested = 0;
+  }
+  cupti.GetThreadIdType(&state().earlier_thread_ids);
+  try {
+    // The default id is half of a pthread_t, which later threads use again.
+    cupti.SetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);
+    for (CUpti_ActivityKind kind : kKinds) cupti.ActivityEnable(kind);
+  } catch (const CuptiError&) {
+    disable(cupti);
+    throw;
+  }
+}
+
+void flush(const Cupti& cupti, bool forced) {
+  cupti.ActivityFlushAll(forced ? uint32_t{CUPTI_ACTIVITY_FLAG_FLUSH_FORCED} : 0u);
+  size_t dropped = read_dropped(cupti);
+  std::lock_guard lock(state().mutex);
+  state().collector.trace.dropped += dropped;
+}
+
+void stop(const Cupti& cupti) {
+  disable(cupti);
+  // Other threads may have made records since the caller's flush. The next client must not get
+  // our buffers.
+  cupti.ActivityFlushAll.unchecked(uint32_t{CUPTI_ACTIVITY_FLAG_FLUSH_FORCED});
+  std::lock_guard lock(state().mutex);
+  state().cupti = nullptr;
+}
+
+Trace take() {
+  std::lock_guard lock(state().mutex);
+  Trace trace = std::exchange(state().collector.trace, {});
+  trace.buffers_requested = state().buffers_requested.exchange(0);
+  return trace;
+}
+
+bool subscription_taken(const Cupti& cupti) {
+  CUpti_SubscriberHandle subscriber = nullptr;
+  CUpti_CallbackFunc ignore = [](void*, CUpti_CallbackDomain, CUpti_CallbackId, const void*) {};
+  CUptiResult result = cupti.Subscribe.unchecked(&subscriber, ignore, nullptr);
+  if (result == CUPTI_SUCCESS) cupti.Unsubscribe(subscriber);
+  return result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+}
+
+int enabled_kind_count(const Cupti& cupti) {
+  uint32_t count = 0;
+  CUptiResult result = cupti.ActivityGetEnabledKinds.unchecked(nullptr, nullptr, nullptr, &count);
+  return result == CUPTI_SUCCESS ? static_cast<int>(count) : -1;
+}
+
+}  // namespace sampler::tracer

@@ -1,0 +1,177 @@
+"""Chooses the process's one CUPTI, and loads it with its nvperf libraries."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sampler import _native
+from sampler.capture import locations
+from sampler.capture.locations import Candidate
+from sampler.errors import LibraryError
+
+PATH_VARIABLE = "SAMPLER_CUPTI"
+NVPERF_LIBRARIES = ("libnvperf_host.so", "libnvperf_target.so")
+OLDEST_FOR_TRACING = (12, 0)
+OLDEST_FOR_SAMPLING = (12, 8)
+
+_NEW_IN_12_6 = "cuptiPmSamplingEnable"
+_NEW_IN_13_2 = "cuptiProfilerHostGetSinglePassSets"
+_INSTALL_WITHOUT_DRIVER = "pip install 'nvidia-cuda-cupti>=13.0.85,<13.2'"
+# cuptiGetVersion counted up from 1 until CUDA 13. These are the first numbers of each release.
+_RELEASES = {
+    28: (12, 9),
+    26: (12, 8),
+    24: (12, 6),
+    23: (12, 5),
+    22: (12, 4),
+    18: (12, 0),
+    0: (11, 0),
+}
+
+
+@dataclass(frozen=True)
+class Library:
+    cupti: _native.Cupti
+    path: Path
+    origin: str
+    release: tuple[int, int]
+
+    def __str__(self) -> str:
+        return f"CUPTI {self.release[0]}.{self.release[1]} ({self.path})"
+
+
+def driver_release() -> tuple[int, int] | None:
+    """The CUDA release of the installed driver, if there is one. Does not initialise it."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)
+
+
+def install_command() -> str:
+    """The command that installs a CUPTI which suits this machine's driver."""
+    driver = driver_release()
+    if driver is None:
+        return _INSTALL_WITHOUT_DRIVER
+    if driver[0] < 13:
+        return "pip install 'nvidia-cuda-cupti-cu12>=12.8'"
+    return f"pip install 'nvidia-cuda-cupti>=13.0.85,<{driver[0]}.{driver[1] + 1}'"
+
+
+def choose() -> Candidate:
+    """The copy to use. One that is already loaded always wins: two in a process can crash."""
+    loaded = locations.mapped("libcupti")
+    named = Path(os.environ[PATH_VARIABLE]) if os.environ.get(PATH_VARIABLE) else None
+    if named and not named.is_file():
+        raise LibraryError(f"{PATH_VARIABLE} is {named}, which is no file. Name a libcupti.so.")
+    if named and loaded and named.resolve() not in loaded:
+        raise LibraryError(
+            f"{PATH_VARIABLE} is {named}, but this process has already loaded {loaded[0]}, "
+            f"and two copies can crash. Unset {PATH_VARIABLE}."
+        )
+    if named:
+        return Candidate(named, PATH_VARIABLE)
+    if loaded:
+        return Candidate(loaded[0], "already loaded")
+    if candidates := locations.installed():
+        return min(candidates, key=_drawbacks)
+    places = ", ".join(f"{root} ({origin})" for origin, root, _ in locations.search_places())
+    raise LibraryError(
+        f"libcupti was not found in this process, in Python's nvidia packages, or under {places}. "
+        f"Install it with: {install_command()}"
+    )
+
+
+def _drawbacks(candidate: Candidate) -> tuple[bool, ...]:
+    """What speaks against a copy, the gravest first."""
+    driver = driver_release()
+    runtimes = {path.name.partition(".so.")[2][:2] for path in locations.mapped("libcudart")}
+    return (
+        (candidate.major or 0) > driver[0] if driver else candidate.exports(_NEW_IN_13_2),
+        not candidate.exports(_NEW_IN_12_6),
+        bool(runtimes) and str(candidate.major) not in runtimes,
+    )
+
+
+@functools.cache
+def load() -> Library:
+    """The process's CUPTI, fit for tracing."""
+    candidate = choose()
+    # Without a driver these releases fail every call, and 13.2 crashes.
+    if driver_release() is None and candidate.exports(_NEW_IN_13_2):
+        raise LibraryError(
+            f"{candidate.path} is CUPTI 13.2 or later, which needs an NVIDIA driver, and this "
+            f"machine has none. Install 13.0 or 13.1: {_INSTALL_WITHOUT_DRIVER}"
+        )
+    # libcupti asks for these by bare name, and would take any release that the loader finds.
+    for path in _nvperf_paths(candidate.path):
+        if path.is_file():
+            _preload(path)
+    try:
+        cupti = _native.Cupti(str(candidate.path))
+        release = _release_of(cupti.version)
+    except (RuntimeError, _native.CuptiError) as error:
+        raise LibraryError(
+            f"{candidate.path} ({candidate.origin}) could not be used: {error}. "
+            f"Install a CUPTI that suits this machine: {install_command()}"
+        ) from error
+    library = Library(cupti, candidate.path, candidate.origin, release)
+    _require(library, OLDEST_FOR_TRACING, "sampler")
+    return library
+
+
+def require_sampling(library: Library) -> None:
+    """Raise unless this CUPTI can plan and sample counters, beyond tracing."""
+    _require(library, OLDEST_FOR_SAMPLING, "sampling counters")
+    for path in _nvperf_paths(library.path):
+        if not path.is_file():
+            raise LibraryError(
+                f"{path} is missing, and {library} needs it beside it to sample counters. "
+                f"Install a whole CUPTI: {install_command()}"
+            )
+
+
+def host_cupti() -> _native.Cupti:
+    """A CUPTI that can plan metrics, with or without a GPU."""
+    library = load()
+    require_sampling(library)
+    return library.cupti
+
+
+def _require(library: Library, oldest: tuple[int, int], purpose: str) -> None:
+    if library.release < oldest:
+        remedy = (
+            "Upgrade the package that loaded it, usually PyTorch, to a build for that CUDA release."
+            if library.origin == "already loaded"
+            else f"Install one: {install_command()}"
+        )
+        raise LibraryError(
+            f"{library} is too old: {purpose} needs {oldest[0]}.{oldest[1]} or later. {remedy}"
+        )
+
+
+def _nvperf_paths(cupti: Path) -> list[Path]:
+    folders = (cupti.parent, cupti.resolve().parent)
+    return [
+        next((f / name for f in folders if (f / name).is_file()), cupti.parent / name)
+        for name in NVPERF_LIBRARIES
+    ]
+
+
+def _preload(path: Path) -> None:
+    try:
+        ctypes.CDLL(str(path))
+    except OSError as error:
+        raise LibraryError(f"{error}. Install CUPTI afresh: {install_command()}") from error
+
+
+def _release_of(version: int) -> tuple[int, int]:
+    if version >= 130000:
+        return version // 10000, version // 100 % 100
+    return next(release for first, release in _RELEASES.items() if version >= first)

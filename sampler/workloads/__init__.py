@@ -1,0 +1,1 @@
+"""Kernels with known answers, for the demo and the self-test."""

@@ -1,0 +1,88 @@
+"""Launches the kernels of kernels.ptx through cuda-bindings."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from typing import Any
+
+from sampler.capture import driver
+from sampler.capture.driver import call
+
+BLOCK = 256
+_BYTES_PER_THREAD = 16
+_NON_BLOCKING = 1
+_KERNELS = ("copy", "read", "fma", "spin", "empty")
+
+
+class Launcher:
+    """Launches are asynchronous. Sizes are in bytes, multiples of 16."""
+
+    def __init__(self, device: int, cleanup: contextlib.ExitStack) -> None:
+        self._cleanup = cleanup
+        self.sm_count = driver.attribute(device, "MULTIPROCESSOR_COUNT")
+        self.l2_bytes = driver.attribute(device, "L2_CACHE_SIZE")
+        ptx = resources.files("sampler.workloads").joinpath("kernels.ptx").read_bytes()
+        module = self._own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")
+        self._functions = {
+            name: call("cuModuleGetFunction", module, f"sampler_{name}".encode())
+            for name in _KERNELS
+        }
+        self._sink = self.allocate(16)
+
+    def allocate(self, size: int) -> int:
+        pointer = self._own(call("cuMemAlloc", size), "cuMemFree")
+        call("cuMemsetD8", pointer, 1, size)
+        return int(pointer)
+
+    def stream(self) -> Any:
+        return self._own(call("cuStreamCreate", _NON_BLOCKING), "cuStreamDestroy")
+
+    def copy(self, target: int, source: int, size: int, stream: Any = 0) -> None:
+        self._launch("copy", blocks_for(size), stream, _u64(target, source, size))
+
+    def read(self, source: int, size: int, stream: Any = 0) -> None:
+        self._launch("read", blocks_for(size), stream, _u64(source, size, self._sink))
+
+    def fma(self, iterations: int, blocks: int, stream: Any = 0) -> None:
+        self._launch("fma", blocks, stream, [*_u64(self._sink), ctypes.c_uint32(iterations)])
+
+    def spin(self, ns: int, blocks: int | None = None, stream: Any = 0) -> None:
+        """By default a block for every SM."""
+        self._launch("spin", blocks or self.sm_count, stream, _u64(ns))
+
+    def empty(self, stream: Any = 0) -> None:
+        self._launch("empty", 1, stream, [])
+
+    def synchronize(self) -> None:
+        call("cuCtxSynchronize")
+
+    def _launch(self, name: str, blocks: int, stream: Any, arguments: Sequence[Any]) -> None:
+        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        address = ctypes.addressof(pointers) if arguments else 0
+        shape = (blocks, 1, 1, BLOCK, 1, 1)
+        call("cuLaunchKernel", self._functions[name], *shape, 0, stream, address, 0)
+
+    def _own(self, handle: Any, release: str) -> Any:
+        self._cleanup.callback(call, release, handle)
+        return handle
+
+
+def blocks_for(size: int) -> int:
+    """The grid of a copy or a read of this size."""
+    return -(-size // (BLOCK * _BYTES_PER_THREAD))
+
+
+@contextlib.contextmanager
+def launcher(device: int = 0) -> Iterator[Launcher]:
+    """A `Launcher` on the device's primary context. What it allocates is freed on leaving."""
+    driver.require_device(device)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(driver.primary_context(device))
+        yield Launcher(device, cleanup)
+
+
+def _u64(*values: int) -> list[Any]:
+    return [ctypes.c_uint64(value) for value in values]
