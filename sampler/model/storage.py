@@ -1,0 +1,138 @@
+"""The .sampler file: a zip of manifest.json and one .npy per column. See docs/files.md."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampler.errors import FileFormatError, UsageError
+from sampler.model import storage_limits as limits
+from sampler.model import storage_manifest as manifests
+from sampler.model.atomic import replacing
+from sampler.model.data import RecordingData
+from sampler.model.storage_columns import Layout
+from sampler.model.storage_manifest import StoredTable
+from sampler.model.storage_values import dump
+
+MAGIC = b"PK\x03\x04"
+MANIFEST = "manifest.json"
+# Larger recordings are stored as they are: saving then runs at the disk's speed, and no file
+# that sampler writes can be taken for a decompression bomb.
+_COMPRESS_UP_TO_BYTES = 32 * limits.MIB
+_NPY: Any = np.lib.format
+
+
+def save(data: RecordingData, path: str | os.PathLike[str]) -> None:
+    """Write `data` to `path`. If that fails, whatever was there is untouched."""
+    write(*manifests.take_apart(data), path)
+
+
+def write(
+    header: dict[str, Any], tables: Mapping[str, StoredTable], path: str | os.PathLike[str]
+) -> None:
+    manifest = dump(header | {"tables": {name: table.describe() for name, table in tables.items()}})
+    size = len(manifest) + sum(table.size for table in tables.values())
+    if size > limits.MAX_BYTES or len(manifest) > limits.MAX_MANIFEST_BYTES:
+        raise UsageError(
+            f"{os.fspath(path)}: the recording is too large for a .sampler file. "
+            "Export its tables to Parquet instead."
+        )
+    method = zipfile.ZIP_DEFLATED if size <= _COMPRESS_UP_TO_BYTES else zipfile.ZIP_STORED
+    with replacing(path) as file, zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:
+        with archive.open(MANIFEST, "w") as member:
+            member.write(manifest)
+        for name, table in tables.items():
+            for position in range(len(table.layouts)):
+                large = table.size > 1 << 30
+                with archive.open(_member_name(name, position), "w", force_zip64=large) as member:
+                    _write_column(member, table, position)
+
+
+def _member_name(table: str, position: int) -> str:
+    return f"{table}/{position}.npy"  # not the column's name, which may hold anything
+
+
+def _write_column(member: IO[bytes], table: StoredTable, position: int) -> None:
+    dtype = table.layouts[position].stored
+    header = {"descr": _NPY.dtype_to_descr(dtype), "fortran_order": False, "shape": (table.rows,)}
+    _NPY.write_array_header_1_0(member, header)
+    step = limits.PIECE_BYTES // dtype.itemsize
+    for piece in table.pieces(position):
+        for start in range(0, len(piece), step):
+            member.write(piece[start : start + step].tobytes())
+
+
+def read(path: str | os.PathLike[str]) -> RecordingData:
+    """Exactly what was saved. Anything wrong with the contents is a `FileFormatError`."""
+    with Path(path).open("rb") as file, manifests.blaming(path):
+        file_size = os.fstat(file.fileno()).st_size
+        limits.check_size(file_size)
+        with _open_archive(file) as archive:
+            manifest = _read_manifest(archive, file_size)
+            tables = {}
+            for name in manifests.SCHEMAS:
+                rows, layouts = manifests.parse_table(manifest["tables"][name])
+                pieces = partial(_read_column, archive, name, rows, layouts)
+                tables[name] = StoredTable(rows, layouts, pieces)
+            return manifests.put_together(manifest, tables, file_size)
+
+
+def _open_archive(file: BinaryIO) -> zipfile.ZipFile:
+    head = file.read(len(MAGIC))
+    if not head:
+        raise FileFormatError("the file is empty.")
+    if not MAGIC.startswith(head):
+        raise FileFormatError("it is not a .sampler file.")
+    if not zipfile.is_zipfile(file):
+        raise FileFormatError(
+            "the file is truncated: the directory at the end of the zip is missing. Copy it again."
+        )
+    return zipfile.ZipFile(file)
+
+
+def _read_manifest(archive: zipfile.ZipFile, file_size: int) -> Any:
+    if MANIFEST not in archive.namelist():
+        raise FileFormatError(
+            f"it is a zip with no {MANIFEST}, so it is not a .sampler file. "
+            "If it holds a recording, unzip it and load that."
+        )
+    limits.check_expansion(sum(member.file_size for member in archive.infolist()), file_size)
+    size = archive.getinfo(MANIFEST).file_size
+    limits.check_size(size, limits.MAX_MANIFEST_BYTES, "its manifest")
+    with _open_member(archive, MANIFEST) as member:
+        manifest = json.loads(member.read(size))
+    manifests.check_version(manifest)
+    return manifest
+
+
+def _open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    if name not in archive.NameToInfo:
+        raise ValueError(f"{name} is missing")
+    # zipfile puts no bound on the memory that the other methods take.
+    if archive.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{name} is compressed by a method other than deflate")
+    return archive.open(name)
+
+
+def _read_column(
+    archive: zipfile.ZipFile, table: str, rows: int, layouts: list[Layout], position: int
+) -> Iterator[NDArray[Any]]:
+    name, dtype = _member_name(table, position), layouts[position].stored
+    with _open_member(archive, name) as member:
+        if _NPY.read_magic(member) != (1, 0):
+            raise ValueError(f"{name} is not a version 1.0 .npy file")
+        shape, _, found = _NPY.read_array_header_1_0(member)
+        size = archive.getinfo(name).file_size - member.tell()
+        if shape != (rows,) or found != dtype or size != rows * dtype.itemsize:
+            raise ValueError(f"{name} does not hold what the manifest says")
+        # Reading to the end is what checks the CRC.
+        while piece := member.read(limits.PIECE_BYTES // dtype.itemsize * dtype.itemsize):
+            yield np.frombuffer(piece, dtype)

@@ -1,0 +1,210 @@
+"""A recording taken apart into JSON and arrays, and put together again. Both file forms use it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+import sampler
+from sampler.errors import FileFormatError, UsageError
+from sampler.model import storage_limits, tables
+from sampler.model.data import Device, RecordingData
+from sampler.model.findings import Finding
+from sampler.model.metric import Domain, Kind, Metric
+from sampler.model.storage_columns import Layout, decode, encode
+from sampler.model.storage_values import expect, from_json, to_json
+
+FORMAT = "sampler"
+VERSION = 1
+SCHEMAS = {
+    "samples": tables.SAMPLES,
+    "kernels": tables.KERNELS,
+    "transfers": tables.TRANSFERS,
+    "calls": tables.CALLS,
+    "spans": tables.SPANS,
+    "telemetry": tables.TELEMETRY,
+    "reference": tables.Schema({}),
+}
+
+# What the fields of Device, Metric and Finding may hold, by their annotation.
+_FIELD_CHECKS: dict[Any, Callable[[Any], bool]] = {
+    "str": lambda value: isinstance(value, str),
+    "int": lambda value: isinstance(value, int),
+    "bool": lambda value: isinstance(value, bool),
+    "float": lambda value: isinstance(value, int | float),
+    "int | None": lambda value: isinstance(value, int | None),
+    "str | None": lambda value: isinstance(value, str | None),
+    "tuple[str, ...]": lambda value: all(isinstance(item, str) for item in value),
+    "dict[str, float]": lambda value: all(isinstance(item, int | float) for item in value.values()),
+}
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    """`pieces(i)` yields column i in order, so that a table need never be in memory at once."""
+
+    rows: int
+    layouts: list[Layout]
+    pieces: Callable[[int], Iterable[NDArray[Any]]]
+
+    @property
+    def size(self) -> int:
+        return self.rows * max(1, sum(layout.stored.itemsize for layout in self.layouts))
+
+    def column(self, position: int) -> NDArray[Any]:
+        array = np.empty(self.rows, self.layouts[position].stored)
+        filled = 0
+        for piece in self.pieces(position):
+            array[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        if filled != self.rows:
+            raise ValueError(f"column {self.layouts[position].name!r} is too short")
+        return array
+
+    def describe(self) -> dict[str, Any]:
+        return {"rows": self.rows, "columns": [layout.describe() for layout in self.layouts]}
+
+
+def take_apart(data: RecordingData) -> tuple[dict[str, Any], dict[str, StoredTable]]:
+    """The manifest without its "tables", and the tables."""
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": f"sampler {sampler.__version__}",
+        "source": data.source,
+        "origin_ns": data.origin_ns,
+        "recording_thread": data.recording_thread,
+        "devices": [vars(device) for device in data.devices],
+        "metrics": {
+            name: vars(metric)
+            | {"kind": metric.kind.value, "domain": metric.domain.value}
+            | {"counters": list(metric.counters)}
+            for name, metric in data.metrics.items()
+        },
+        "findings": [vars(finding) for finding in data.findings],
+        "info": data.info,
+    }
+    return to_json(header), {name: store(name, getattr(data, name)) for name in SCHEMAS}
+
+
+def store(table: str, frame: pd.DataFrame) -> StoredTable:
+    layouts, arrays = [], []
+    for name, column in frame.items():
+        try:
+            layout, array = encode(name, column)
+            layout.describe()
+        except UsageError as error:
+            raise UsageError(f"Column {name!r} of {table}: {error}") from None
+        layouts.append(layout)
+        arrays.append(array)
+    return StoredTable(len(frame), layouts, lambda position: [arrays[position]])
+
+
+def check_version(manifest: Any) -> None:
+    if not isinstance(manifest, dict) or manifest.get("format", FORMAT) != FORMAT:
+        raise FileFormatError("its manifest is another program's, so it is not a .sampler file.")
+    version = manifest.get("version")
+    if type(version) is not int or version < 1:
+        raise FileFormatError("its manifest has no format version, so it is not a .sampler file.")
+    if version > VERSION:
+        raise FileFormatError(
+            f"it is too new: it has format version {version}, and this release reads up to "
+            f"version {VERSION}. Upgrade with `pip install --upgrade gpu-sampler`."
+        )
+
+
+def parse_table(entry: Any) -> tuple[int, list[Layout]]:
+    rows = expect(entry["rows"], int, "a count of rows")
+    if rows < 0:
+        raise ValueError("a count of rows is negative")
+    return rows, [Layout.parse(column) for column in expect(entry["columns"], list, "'columns'")]
+
+
+def put_together(
+    header: dict[str, Any], stored: Mapping[str, StoredTable], file_size: int
+) -> RecordingData:
+    size = sum(table.size for table in stored.values())
+    storage_limits.check_expansion(size, file_size)
+    storage_limits.check_fits(size)
+    thread = header["recording_thread"]
+    data = RecordingData(
+        source=expect(header["source"], str, "'source'"),
+        origin_ns=expect(header["origin_ns"], int, "'origin_ns'"),
+        recording_thread=None if thread is None else expect(thread, int, "'recording_thread'"),
+        devices=tuple(_instance(Device, entry) for entry in from_json(header["devices"])),
+        metrics={name: _metric(entry) for name, entry in from_json(header["metrics"]).items()},
+        findings=tuple(_instance(Finding, entry) for entry in from_json(header["findings"])),
+        info=expect(from_json(header["info"]), dict, "'info'"),
+        **{name: restore(name, table) for name, table in stored.items()},
+    )
+    _check_consistent(data)
+    return data
+
+
+def _instance(kind: Any, entry: dict[str, Any]) -> Any:
+    """Fields that a later release added are passed over, and absent ones take their default."""
+    known = [field for field in dataclasses.fields(kind) if field.name in entry]
+    for field in known:
+        if field.type in _FIELD_CHECKS and not _FIELD_CHECKS[field.type](entry[field.name]):
+            raise ValueError(f"the {field.name} of a {kind.__name__.lower()} has the wrong type")
+    return kind(**{field.name: entry[field.name] for field in known})
+
+
+def _metric(entry: dict[str, Any]) -> Any:
+    typed = {"kind": Kind(entry["kind"]), "domain": Domain(entry["domain"])}
+    return _instance(Metric, entry | typed | {"counters": tuple(entry.get("counters", ()))})
+
+
+def restore(table_name: str, table: StoredTable) -> pd.DataFrame:
+    schema = SCHEMAS[table_name]
+    columns = {}
+    for position, layout in enumerate(table.layouts):
+        array = table.column(position)
+        if layout.dtype in ("str", "string"):  # each row gets its own copy of the text
+            lengths = np.array([*(len(str(label)) for label in layout.labels), 0])
+            storage_limits.check_fits(int(lengths.take(array, mode="wrap").sum()))
+        columns[position] = decode(layout, array)
+    frame = pd.DataFrame(columns, index=pd.RangeIndex(table.rows), copy=False)
+    names = [layout.name for layout in table.layouts]
+    frame.columns = pd.Index(names, tupleize_cols=False) if names else pd.RangeIndex(0)
+    dtypes = {layout.name: layout.dtype for layout in table.layouts}
+    if all(dtypes.get(name) == dtype for name, dtype in schema.dtypes.items()):
+        return frame
+    return schema.frame(frame)  # from a release whose tables had fewer columns
+
+
+def _check_consistent(data: RecordingData) -> None:
+    for name, schema in SCHEMAS.items():
+        if schema.dtypes and not getattr(data, name).columns.is_unique:
+            raise ValueError(f"two columns of {name} have the same name")
+    if len(data.reference) not in (0, len(data.kernels)):
+        raise ValueError("the reference table does not have a row per kernel")
+    for name in data.metrics if len(data.samples) else ():
+        if name not in data.samples or data.samples[name].dtype.kind not in "fiu":
+            raise ValueError(f"the samples have no numbers for metric {name!r}")
+
+
+@contextmanager
+def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Whatever goes wrong in parsing is the file's fault: say so, and name the file."""
+    name = os.fspath(path)
+    try:
+        yield
+    except FileFormatError as error:
+        raise FileFormatError(f"{name}: {error}") from None
+    except MemoryError:
+        raise FileFormatError(f"{name}: there is not enough free memory to load it.") from None
+    except Exception as error:  # zipfile, json, NumPy and pandas raise a dozen kinds between them
+        cause = f"no entry {error}" if isinstance(error, KeyError) else str(error) or repr(error)
+        cause = "".join(c if c.isprintable() else " " for c in cause[:200]).rstrip(".")
+        raise FileFormatError(
+            f"{name}: the file is damaged ({cause}). Copy it again from where it was recorded."
+        ) from error
