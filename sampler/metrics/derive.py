@@ -36,7 +36,7 @@ def derive(
     """Compute the `wanted` columns, or else every portable one possible and then every counter.
 
     Which columns come out, and their descriptions, depend on names alone and never on values.
-    `dramc__` counters are on a wrong scale on some GPUs, so nothing portable is made of them
+    `dramc__` throughputs are on a wrong scale on some GPUs, so nothing portable is made of them
     unless the caller has checked it.
     """
     series = {name: np.asarray(values, dtype=np.float64) for name, values in counters.items()}
@@ -49,7 +49,7 @@ def derive(
             all(name in series for name in spelling.counters)
             and spelling.suits(device.chip)
             and (dram_peak > 0 or not spelling.needs_dram_peak)
-            and (dramc_verified or not spelling.counters[0].startswith("dramc__"))
+            and (dramc_verified or not spelling.needs_dramc_scale)
         )
 
     derived = Derived(peaks=dict(device.peaks))

@@ -40,13 +40,25 @@ def _pct(*bases: str) -> tuple[Spelling, ...]:
 
 
 def _dram_bytes(way: str) -> tuple[Spelling, ...]:
+    converted = "converted from a percentage of peak bandwidth, as no byte counter was sampled"
     return (
         *_bytes(f"dram__bytes_{way}"),
         *_bytes(f"dram__bytes_op_{way}"),
         *_bytes(f"dram__sectors_{way}", scale=SECTOR_BYTES, live=False),
         *_bytes(f"dram__sectors_op_{way}", scale=SECTOR_BYTES, live=False),
-        Spelling((f"dram__{way}_throughput{PCT}",), formulas.from_dram_pct, live=False),
-        Spelling((f"dramc__{way}_throughput{PCT}",), formulas.from_dram_pct, live=False),
+        # CUPTI 12.8 can sample no DRAM byte counter on any chip.
+        Spelling(
+            (f"dram__{way}_throughput{PCT}",),
+            formulas.from_dram_pct,
+            stand_in=converted,
+            last_resort=True,
+        ),
+        Spelling(
+            (f"dramc__{way}_throughput{PCT}",),
+            formulas.from_dram_pct,
+            stand_in=converted,
+            live=False,
+        ),
     )
 
 
@@ -175,7 +187,8 @@ _TABLE = (
                 ("dram__bytes_read.sum", "dram__bytes_write.sum"),
                 formulas.over_dram_peak,
                 100,
-                live=False,
+                stand_in="assumes that the memory runs at its rated clock",
+                chips="TU.*",
             ),
             Spelling((f"dramc__throughput{PCT}",), live=False),
         ),
@@ -201,7 +214,16 @@ _TABLE = (
     Portable(
         Metric("dram_clock_hz", Kind.LEVEL, Domain.TIME, "Hz", "Device memory clock"),
         Tier.ESSENTIAL,
-        (_one("dram__cycles_elapsed.avg.per_second"),),
+        (
+            _one("dram__cycles_elapsed.avg.per_second"),
+            # Turing cannot read that beside the byte counters. The fastest controller is
+            # taken, in case disabled ones are counted in the average.
+            Spelling(
+                ("dramc__cycles_elapsed.max.per_second",),
+                stand_in="the memory controller's clock",
+                chips="TU.*",
+            ),
+        ),
     ),
     Portable(
         Metric("blocks_launched", Kind.AMOUNT, Domain.SM, "blocks", "Thread blocks started"),

@@ -85,10 +85,15 @@ class Spelling:
     stand_in: str | None = None
     chips: str = ".*"  # a pattern for the chips on which this is right
     live: bool = True  # False if it only serves series that another tool chose
+    last_resort: bool = False  # planned only if the library has no other, never to make room
 
     @property
     def needs_dram_peak(self) -> bool:
         return self.formula in (from_dram_pct, over_dram_peak)
+
+    @property
+    def needs_dramc_scale(self) -> bool:
+        return re.match(r"dramc__\w*throughput", self.counters[0]) is not None
 
     def suits(self, chip: str) -> bool:
         return re.fullmatch(self.chips, chip) is not None

@@ -1,0 +1,184 @@
+"""Chooses counters for the metrics asked for, so that the hardware reads them in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import lru_cache
+
+from sampler import _native
+from sampler.errors import MetricError, UsageError
+from sampler.metrics.catalogue import weight_of
+from sampler.metrics.chip import Chip
+from sampler.metrics.portable import DURATION, PORTABLE, Tier
+from sampler.metrics.spelling import Spelling
+
+Counters = frozenset[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one recording on a chip delivers, and what it asks of the hardware."""
+
+    chip: str
+    metrics: list[str]  # the columns delivered
+    counters: list[str]  # NVIDIA's names, which fit one pass
+    unavailable: dict[str, str]  # each default metric that was left out, and why
+
+
+def make_plan(metrics: Iterable[str] | None, host: _native.MetricHost, chip: str) -> Plan:
+    """Plan the default set, or exactly `metrics`. Plans are remembered for each `host`."""
+    return deepcopy(_remembered_plan(requested_names(metrics), host, chip))
+
+
+def requested_names(metrics: Iterable[str] | None) -> tuple[str, ...] | None:
+    """Check the form of a `metrics` argument. A bare string is one name; repeats are dropped."""
+    if metrics is None:
+        return None
+    if isinstance(metrics, str):
+        return (metrics,)
+    names = list(metrics) if isinstance(metrics, Iterable) else [metrics]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(
+            f"metrics must be a list of names, such as ['dram_read_bytes'], not {metrics!r}."
+        )
+    return tuple(dict.fromkeys(map(str, names)))
+
+
+@lru_cache(maxsize=64)
+def _remembered_plan(names: tuple[str, ...] | None, host: _native.MetricHost, chip: str) -> Plan:
+    search = Search(Chip(host, chip))
+    return search.default_plan() if names is None else search.exact_plan(names)
+
+
+class Search:
+    """Backtracks over spellings, since the best one for a metric can crowd out the next metric."""
+
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
+        self._spellings: dict[str, list[Counters]] = {}
+        self._clashes: list[Counters] = []
+
+    def default_plan(self) -> Plan:
+        wanted = [
+            name
+            for tier in (Tier.ESSENTIAL, Tier.DEFAULT)
+            for name, entry in PORTABLE.items()
+            if entry.tier is tier
+        ]
+        kept = [name for name in wanted if self._offered(name)]
+        if self.solve(kept) is None:
+            candidates, kept = kept, []
+            for name in candidates:
+                if self.solve([*kept, name]) is not None:
+                    kept.append(name)
+        if not kept:
+            raise MetricError(
+                f"CUPTI accepts none of the default metrics for {self._chip.name}. "
+                "Try a newer CUPTI, or pass metrics=[] to record times only."
+            )
+        unavailable = {
+            name: self._obstacle(name)
+            or "does not fit one pass with the other default metrics; ask for it by name"
+            for name in wanted
+            if name not in kept
+        }
+        delivered = [name for name in PORTABLE if name in kept]
+        return Plan(self._chip.name, delivered, self._counters(kept), unavailable)
+
+    def exact_plan(self, names: Sequence[str]) -> Plan:
+        if self.solve(names) is None:
+            raise MetricError(
+                "\n".join(filter(None, map(self._refusal, names))) or self._split(names)
+            )
+        return Plan(self._chip.name, list(names), self._counters(names) if names else [], {})
+
+    def solve(self, names: Sequence[str]) -> Counters | None:
+        """One-pass counters for all of `names`. Earlier names get their better spellings."""
+        choices = [self._offered(name) for name in names]
+        if not all(choices):
+            return None
+        best = Counters().union(*(spellings[0] for spellings in choices))
+        return best if self._fits(best) else self._backtrack(choices)
+
+    def _backtrack(self, choices: list[list[Counters]]) -> Counters | None:
+        # Settling the metrics that have one spelling first prunes most of the tree.
+        settled = Counters().union(*(each[0] for each in choices if len(each) == 1))
+        open_choices = [each for each in choices if len(each) > 1]
+        stack = [(settled, 0)]
+        while stack:
+            chosen, depth = stack.pop()
+            if self._fits(chosen):
+                if depth == len(open_choices):
+                    return chosen
+                stack += [(chosen | each, depth + 1) for each in reversed(open_choices[depth])]
+        return None
+
+    def _fits(self, counters: Counters) -> bool:
+        if not counters:
+            return True
+        if any(clash <= counters for clash in self._clashes):
+            return False
+        if self._chip.passes(counters) == 1:
+            return True
+        self._clashes.append(counters)
+        return False
+
+    def _offered(self, name: str) -> list[Counters]:
+        """The spellings of `name` whose counters this chip has."""
+        if name not in self._spellings:
+            spellings = [
+                each
+                for each in (PORTABLE[name].spellings if name in PORTABLE else [Spelling((name,))])
+                if each.live
+                and each.suits(self._chip.name)
+                and all(map(self._chip.has, each.counters))
+            ]
+            proper = [each for each in spellings if not each.last_resort]
+            self._spellings[name] = [Counters(each.counters) for each in proper or spellings]
+        return self._spellings[name]
+
+    def _counters(self, names: Sequence[str]) -> list[str]:
+        """Those of a set that fits, and where there is room, the clock check and ratio weights."""
+        counters = self.solve(names) or Counters()
+        for extra in (DURATION, *filter(None, map(weight_of, names))):
+            if self._chip.has(extra) and self._fits(counters | {extra}):
+                counters |= {extra}
+        return sorted(counters)
+
+    def _obstacle(self, name: str) -> str | None:
+        """Why `name` cannot be sampled even by itself, if that is so."""
+        if self.solve([name]) is not None:
+            return None
+        passes = list(filter(None, map(self._chip.passes, self._offered(name))))
+        if passes:
+            return f"needs {min(passes)} passes by itself on {self._chip.name}; sampling has one"
+        return f"cannot be sampled on {self._chip.name} with this CUPTI"
+
+    def _refusal(self, name: str) -> str | None:
+        obstacle = self._obstacle(name)
+        if obstacle is None:
+            return None
+        see = f"`sampler metrics --chip {self._chip.name}` lists what it has."
+        if name in PORTABLE or self._offered(name):
+            return f"{name!r} {obstacle}. Leave it out; {see}"
+        suggestions = self._chip.suggest(name)
+        advice = f"Did you mean {' or '.join(map(repr, suggestions))}?" if suggestions else see
+        if any(each.startswith(f"{name}.") for each in suggestions):
+            return f"{name!r} needs a suffix. {advice}"
+        return f"{name!r} is not a metric of {self._chip.name}. {advice}"
+
+    def _split(self, names: Sequence[str]) -> str:
+        groups: list[list[str]] = []
+        for name in names:
+            home = next((each for each in groups if self.solve([*each, name]) is not None), None)
+            if home is None:
+                groups.append([name])
+            else:
+                home.append(name)
+        return (
+            f"These metrics do not fit one pass on {self._chip.name}. Record {len(groups)} times: "
+            + ", then ".join(f"metrics={group}" for group in groups)
+            + "."
+        )

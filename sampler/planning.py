@@ -1,0 +1,127 @@
+"""What can be sampled on a chip. None of this needs a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from functools import cache
+from typing import TYPE_CHECKING
+
+from sampler import _native
+from sampler.capture.libraries import host_cupti
+from sampler.errors import LibraryError, MetricError, UsageError
+from sampler.metrics.catalogue import describe
+from sampler.metrics.chip import Chip
+from sampler.metrics.planner import Plan, Search, make_plan
+from sampler.metrics.portable import PORTABLE, Tier
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NOT_SUPPORTED = 27  # CUPTI_ERROR_NOT_SUPPORTED
+
+# People know the product and rarely the chip. Used only to word an error.
+_CHIP_OF_PRODUCT = {
+    "V100": "GV100",
+    "T4": "TU104",
+    "A100": "GA100",
+    "A30": "GA100",
+    "A10": "GA102",
+    "A40": "GA102",
+    "RTX3090": "GA102",
+    "L4": "AD104",
+    "L40": "AD102",
+    "L40S": "AD102",
+    "RTX4090": "AD102",
+    "H100": "GH100",
+    "H200": "GH100",
+    "GH200": "GH100",
+    "B200": "GB100",
+    "GB200": "GB100",
+    "RTX5090": "GB202",
+}
+
+
+def plan(metrics: Iterable[str] | None = None, chip: str = "GH100") -> Plan:
+    """What `record(metrics)` would deliver on `chip`, and from which counters.
+
+    Raises `MetricError` if a name is unknown, or the metrics do not fit one pass.
+    """
+    name = _chip_name(chip)
+    return make_plan(metrics, _host(host_cupti(), name), name)
+
+
+def list_metrics(chip: str | None = None) -> pd.DataFrame:
+    """A row per metric: name, unit, kind, portable, default and description.
+
+    With no chip these are the portable metrics. With one they are the portable metrics that it
+    can sample, then NVIDIA's own, each with its usual suffix; `plan` says if those fit one pass.
+    """
+    import pandas as pd
+
+    if chip is None:
+        descriptions = {name: entry.metric.description for name, entry in PORTABLE.items()}
+        default = [name for name, entry in PORTABLE.items() if entry.tier is not Tier.ON_REQUEST]
+    else:
+        default = plan(None, chip).metrics
+        descriptions = _descriptions(_chip_name(chip))
+    return pd.DataFrame(
+        [
+            (name, metric.unit, metric.kind.value, name in PORTABLE, name in default, text)
+            for name, text in descriptions.items()
+            for metric in [describe(name)]
+        ],
+        columns=["name", "unit", "kind", "portable", "default", "description"],
+    )
+
+
+def _descriptions(name: str) -> dict[str, str]:
+    chip = Chip(_host(host_cupti(), name), name)
+    search = Search(chip)
+    descriptions = {}
+    for metric, entry in PORTABLE.items():
+        counters = search.solve([metric])
+        if counters is not None:
+            used = (each for each in entry.spellings if each.suits(name))
+            stand_in = next(each.stand_in for each in used if counters == set(each.counters))
+            note = f" (stand-in: {stand_in})" if stand_in else ""
+            descriptions[metric] = entry.metric.description + note
+    return descriptions | {counter: chip.description(counter) for counter in chip.names()}
+
+
+def _chip_name(chip: str) -> str:
+    if not isinstance(chip, str):
+        raise UsageError(f"chip must be a name such as 'GH100', not {chip!r}.")
+    return chip.strip().upper()
+
+
+@cache
+def _host(cupti: _native.Cupti, chip: str) -> _native.MetricHost:
+    known = cupti.supported_chips()
+    if chip not in known:
+        raise MetricError(_unknown_chip(chip, known))
+    try:
+        return _native.MetricHost(cupti, chip)
+    except _native.CuptiError as error:
+        call, code, symbol = error.args
+        if code == _NOT_SUPPORTED:
+            raise MetricError(
+                f"{chip} has no PM sampling, which needs Turing or a later GPU. "
+                "metrics=[] still records kernel times."
+            ) from error
+        raise LibraryError(
+            f"CUPTI could not load the metrics of {chip}: {call} gave {symbol}. "
+            "Reinstall CUPTI, or name another with SAMPLER_CUPTI."
+        ) from error
+
+
+def _unknown_chip(chip: str, known: list[str]) -> str:
+    meant = _CHIP_OF_PRODUCT.get(chip.removeprefix("NVIDIA").replace(" ", ""))
+    if meant:
+        return f"{chip!r} is a product, not a chip. Its chip is {meant!r}."
+    close = get_close_matches(chip, known, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return (
+        f"This CUPTI does not know the chip {chip!r}.{guess} It knows {', '.join(known)}; "
+        "a later chip needs a later CUPTI."
+    )
