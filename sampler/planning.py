@@ -18,7 +18,7 @@ from sampler.metrics.portable import PORTABLE, Tier
 if TYPE_CHECKING:
     import pandas as pd
 
-_NOT_SUPPORTED = 27  # CUPTI_ERROR_NOT_SUPPORTED
+_VOLTA = ("GV100", "GV11B")  # CUPTI lists these until 13.0, but cannot sample them
 
 # People know the product and rarely the chip. Used only to word an error.
 _CHIP_OF_PRODUCT = {
@@ -98,17 +98,17 @@ def _chip_name(chip: str) -> str:
 @cache
 def _host(cupti: _native.Cupti, chip: str) -> _native.MetricHost:
     known = cupti.supported_chips()
+    if chip in _VOLTA:
+        raise MetricError(
+            f"{chip} has no PM sampling, which needs Turing or a later GPU. "
+            "metrics=[] still records kernel times."
+        )
     if chip not in known:
-        raise MetricError(_unknown_chip(chip, known))
+        raise MetricError(_unknown_chip(chip, [each for each in known if each not in _VOLTA]))
     try:
         return _native.MetricHost(cupti, chip)
     except _native.CuptiError as error:
-        call, code, symbol = error.args
-        if code == _NOT_SUPPORTED:
-            raise MetricError(
-                f"{chip} has no PM sampling, which needs Turing or a later GPU. "
-                "metrics=[] still records kernel times."
-            ) from error
+        call, _, symbol = error.args
         raise LibraryError(
             f"CUPTI could not load the metrics of {chip}: {call} gave {symbol}. "
             "Reinstall CUPTI, or name another with SAMPLER_CUPTI."
