@@ -1,0 +1,157 @@
+"""Where the launch starts and ends in each of its passes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from sampler.readers._ncu.activity import Activity, any_activity, sm_activity
+from sampler.readers._ncu.passes import Pass, Span
+
+# The most by which gpu__time_duration.sum exceeds a bracket through launch overhead alone.
+OVERHEAD_NS = 12_000
+_SWITCH_TO_START_NS = 3_000  # a kernel starts 2 to 5 µs after its context gets the GPU
+_SHORTEST_REPLAY = 0.9  # of the duration: activity that stops sooner may only have paused
+
+
+@dataclass(frozen=True)
+class Bracket:
+    samples: Pass  # with the time of other contexts cut out of the launch
+    start: int
+    end: int
+    inferred: bool = False
+    preempted: bool = False
+
+    def window(self, duration_ns: int) -> Span:
+        """The stretch of this pass that stands for the launch's `duration_ns`.
+
+        The duration includes launch overhead that a bracket leaves out. Nsight Compute's own
+        percentages are over that time too, so the idle samples after the bracket make it up.
+        """
+        end = min(self.start + duration_ns, self.end + OVERHEAD_NS, int(self.samples.edges[-1]))
+        switches_out = [until for _, until in self.samples.residencies if until >= self.end]
+        return self.start, max(self.end, min([end, *switches_out]))
+
+
+def find_brackets(passes: list[Pass], duration_ns: int | None) -> list[Bracket | None]:
+    """A bracket for each pass, or None where nothing shows when the launch ran."""
+    found = [
+        _stated(each, each.workload) if each.workload else _from_sm_activity(each, duration_ns)
+        for each in passes
+    ]
+    lead = next((lead for each in found if each and (lead := _early_activity(each))), 0)
+    found = [_started_earlier(each, lead) if each else None for each in found]
+    guide = next((each for each in found if each), None)
+    return [
+        bracket or _without_sm_activity(samples, guide, duration_ns)
+        for bracket, samples in zip(found, passes, strict=True)
+    ]
+
+
+def _stated(samples: Pass, workload: Span) -> Bracket:
+    away = [
+        span for span in _absences(samples) if workload[0] <= span[0] and span[1] <= workload[1]
+    ]
+    end = workload[1] - sum(until - since for since, until in away)
+    return Bracket(samples.without(away), workload[0], end, preempted=bool(away))
+
+
+def _early_activity(bracket: Bracket) -> int:
+    """How long before its start timestamp the kernel ran, as it can on B200."""
+    activity = None if bracket.inferred else sm_activity(bracket.samples)
+    if activity is None:
+        return 0
+    for first, after in zip(*activity.runs(), strict=True):
+        # In the sample that holds the timestamp, earlier work is counted anyway.
+        if activity.edges[first + 1] <= bracket.start < activity.edges[after]:
+            lead = bracket.start - activity.onset(first)
+            return lead if lead <= OVERHEAD_NS else 0
+    return 0
+
+
+def _started_earlier(bracket: Bracket, lead: int) -> Bracket:
+    if bracket.inferred:
+        return bracket
+    switches_in = [since for since, _ in bracket.samples.residencies if since <= bracket.start]
+    return replace(bracket, start=max([bracket.start - lead, *switches_in]))
+
+
+def _absences(samples: Pass) -> list[Span]:
+    return [(left[1], right[0]) for left, right in pairwise(samples.residencies)]
+
+
+def _own_time(samples: Pass, duration_ns: int | None) -> tuple[Pass, int | None, list[int]]:
+    """The samples from the switch that let the launch run, that switch, and any cuts made."""
+    if not samples.residencies:
+        return samples, None, []
+    switch_in = samples.residencies[0][0]
+    held = 0
+    for since, until in reversed(samples.residencies):
+        held += max(min(until, int(samples.edges[-1])) - since, 0)
+        if duration_ns is not None and held >= _SHORTEST_REPLAY * duration_ns:
+            switch_in = since
+            break
+    own = samples.without([span for span in _absences(samples) if span[0] > switch_in])
+    *cuts, switch_out = (until for since, until in own.residencies if since >= switch_in)
+    own = replace(own.rows(switch_in, switch_out), residencies=((switch_in, switch_out),))
+    return (own, switch_in, cuts) if len(own.edges) > 1 else (samples, None, [])
+
+
+def _from_sm_activity(samples: Pass, duration_ns: int | None) -> Bracket | None:
+    own, switch_in, cuts = _own_time(samples, duration_ns)
+    activity = sm_activity(own)
+    if activity is None:
+        return None
+    return _inferred(own, _busy_span(activity, duration_ns, switch_in), cuts)
+
+
+def _without_sm_activity(
+    samples: Pass, guide: Bracket | None, duration_ns: int | None
+) -> Bracket | None:
+    """Take from another pass the kernel's length, and how long after the switch it starts."""
+    delay, length = _SWITCH_TO_START_NS, duration_ns
+    if guide is not None:
+        length = guide.end - guide.start
+        switches = [since for since, _ in guide.samples.residencies if since <= guide.start]
+        delay = guide.start - max(switches) if switches else delay
+    if length is None:
+        return None
+    own, switch_in, cuts = _own_time(samples, duration_ns)
+    if switch_in is not None:
+        return _inferred(own, (switch_in + delay, switch_in + delay + length), cuts)
+    activity = any_activity(own)
+    return activity and _inferred(own, _busy_span(activity, length, None), cuts)
+
+
+def _inferred(samples: Pass, span: Span, cuts: list[int]) -> Bracket:
+    preempted = any(span[0] < cut < span[1] for cut in cuts)
+    return Bracket(samples, *span, inferred=True, preempted=preempted)
+
+
+def _busy_span(activity: Activity, duration_ns: int | None, switch_in: int | None) -> Span:
+    first, last = activity.likeliest(duration_ns)
+    edges = activity.edges
+    earliest, latest = int(edges[first]), int(edges[last + 1])
+    start, end = activity.onset(first), activity.finish(last)
+    if duration_ns is not None and last - first < 2 and last + 1 < len(activity.density):
+        # No sample is busy throughout, so share the duration between them by what they hold.
+        share = activity.density[first] / activity.density[first : last + 1].sum()
+        start = max(int(edges[first + 1]) - round(duration_ns * float(share)), earliest)
+        end = int(np.clip(start + duration_ns, edges[last] + 1, latest))
+    if switch_in is not None and (first == 0 or switch_in >= earliest - OVERHEAD_NS):
+        expected = switch_in + _SWITCH_TO_START_NS
+        # With no idle sample before it, the kernel may have begun before sampling did.
+        start = min(expected if first == 0 else max(expected, earliest), start)
+    elif first == 0 and start == earliest and duration_ns is not None:
+        start = min(start, end - duration_ns)
+
+    if duration_ns is not None:
+        last_seen = int(edges[-1])
+        too_soon = last_seen + OVERHEAD_NS < start + _SHORTEST_REPLAY * duration_ns
+        if too_soon or (latest == last_seen and last_seen < start + duration_ns):
+            end = start + duration_ns
+    if activity.outlasts_samples(last):
+        end = max(end, latest + 1)
+    return start, max(end, start + 1)

@@ -1,0 +1,115 @@
+"""What is in doubt about a report's launches."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sampler.model.findings import Finding
+from sampler.readers._ncu.timeline import Launch
+
+_DRAMC = "dramc__throughput.avg.pct_of_peak_sustained_elapsed"
+_OWN_DRAM = tuple(
+    f"{name}.avg.pct_of_peak_sustained_elapsed"
+    for name in ("gpu__dram_throughput", "dram__throughput")
+)
+_LEAST_DRAM_PCT = 2.0  # below this, what happens around a kernel outweighs the kernel
+_SCALE_TOLERANCE = 0.12  # right scales measure 0.9 to 1.0, and the nearest wrong one 0.76
+_REPLAY_TOLERANCE = 0.1
+_LAUNCHES_NAMED = 8
+
+
+def dramc_scales(launches: list[Launch]) -> dict[int, float]:
+    """By device with `dramc__` samples: their traffic over the report's own figure, or NaN."""
+    totals: dict[int, list[float]] = {}
+    for launch in launches:
+        own_pct = launch.result.number(*_OWN_DRAM)
+        for bracket in launch.brackets:
+            if not any(name.startswith("dramc__") for name in bracket.samples.columns):
+                continue
+            total = totals.setdefault(launch.device.ordinal, [0.0, 0.0])
+            start, end = bracket.window(launch.duration_ns)
+            samples = bracket.samples.rows(start, end)
+            is_whole = samples.edges[0] <= start and end <= samples.edges[-1]
+            if _DRAMC in samples.columns and is_whole and own_pct >= _LEAST_DRAM_PCT:
+                sampled = float(samples.columns[_DRAMC] @ samples.lengths_ns)
+                if not np.isnan(sampled):
+                    total[0] += sampled
+                    total[1] += own_pct * launch.duration_ns
+    return {device: sampled / own if own else np.nan for device, (sampled, own) in totals.items()}
+
+
+def is_right_scale(scale: float) -> bool:
+    return abs(scale - 1) <= _SCALE_TOLERANCE
+
+
+def findings_of(launches: list[Launch], scales: dict[int, float]) -> tuple[Finding, ...]:
+    findings = []
+
+    def report(code: str, affected: list[bool], message: str) -> None:
+        if any(affected):
+            findings.append(Finding(code, message.format(launches=_listed(affected))))
+
+    report(
+        "incomplete_result",
+        [each.result.duration_ns is None for each in launches],
+        "The report has no gpu__time_duration.sum for {launches}, so duration_ns comes from the "
+        "samples, or is 0 where there are none. Profile again with that metric.",
+    )
+    report(
+        "inferred_bracket",
+        [any(bracket.inferred for bracket in each.brackets) for each in launches],
+        "The report has no workload timestamps for {launches}, so start and end were inferred "
+        "from activity and context switches. Nsight Compute 2024.2 and later record them.",
+    )
+    report(
+        "unaligned_samples",
+        [bool(each.unplaced) for each in launches],
+        "Nothing shows when {launches} ran in some pass groups, so their metrics are left out. "
+        "Profile again with Nsight Compute 2024.2 or later.",
+    )
+    report(
+        "other_process",
+        [any(bracket.preempted for bracket in each.brackets) for each in launches],
+        "Another context took the GPU during {launches}. Its time is cut out, and the samples on "
+        "either side are estimates. Profile on a GPU that drives no display and runs nothing else.",
+    )
+    report(
+        "uneven_replays",
+        [_is_uneven(each) for each in launches],
+        f"Replays of {{launches}} differ in length by more than {_REPLAY_TOLERANCE:.0%}. Each "
+        "metric is true of its own replay, with its timeline fitted to duration_ns. Profile again "
+        "with --clock-control base on an otherwise idle GPU.",
+    )
+    findings += [_scale_finding(*each) for each in scales.items() if not is_right_scale(each[1])]
+    return tuple(findings)
+
+
+def _is_uneven(launch: Launch) -> bool:
+    for bracket in launch.brackets:
+        start, end = bracket.window(launch.duration_ns)
+        allowed = _REPLAY_TOLERANCE * launch.duration_ns + bracket.samples.interval_ns
+        if abs(end - start - launch.duration_ns) > allowed:
+            return True
+    return False
+
+
+def _scale_finding(device: int, scale: float) -> Finding:
+    evidence = (
+        "this report has nothing to check them against"
+        if np.isnan(scale)
+        else f"here they come to {scale:.2f} of the report's own DRAM throughput"
+    )
+    return Finding(
+        "unverified_scale",
+        f"dramc__ samples are on a wrong scale on some GPUs, and {evidence}. Device {device} gets "
+        "no portable DRAM columns from them: rely on their shape, and on rec.reference for totals.",
+    )
+
+
+def _listed(affected: list[bool]) -> str:
+    rows = np.flatnonzero(affected)
+    if len(rows) == 1:
+        return f"launch {rows[0]}"
+    if len(rows) == len(affected) or len(rows) > _LAUNCHES_NAMED:
+        return f"{len(rows)} of {len(affected)} launches"
+    return f"launches {', '.join(map(str, rows))}"

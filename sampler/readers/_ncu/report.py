@@ -1,0 +1,110 @@
+"""Opening a report file: unpacked if need be, checked, and read into results."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict, deque
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import BinaryIO
+
+from sampler.errors import FileFormatError
+from sampler.readers._ncu import framing, zstd
+from sampler.readers._ncu.library import read_results
+from sampler.readers._ncu.results import Result
+
+# NVIDIA's reader holds a whole report in memory, several times over.
+MAX_REPORT_BYTES = 4 << 30
+# Reports shrink 5 to 50 times. The allowance lets a small one shrink as much as it likes.
+_MAX_EXPANSION, _EXPANSION_ALLOWANCE_BYTES = 1000, 32 << 20
+
+_CHOICES_OF_OPTION = {
+    "clock-control": "base|boost|force-boost|none",
+    "cache-control": "all|none",
+    "replay-mode": "kernel|application|range|app-range",
+}
+
+
+def read_report(path: Path) -> tuple[list[Result], dict[str, str]]:
+    """The results in the order they were profiled, and the conditions that the report states."""
+    with TemporaryDirectory(prefix="sampler-") as folder, path.open("rb") as file:
+        # Under this name, because NVIDIA's reader goes by the extension.
+        report = Path(folder) / "report.ncu-rep"
+        head = file.read(len(zstd.MAGIC))
+        if not head:
+            raise FileFormatError(f"{path} is empty. Copy it again, or run ncu again.")
+        _check_size(path.stat().st_size, path)
+        if head == zstd.MAGIC:
+            file.seek(0)
+            _unpack(file, report, path)
+        else:
+            report.symlink_to(path.resolve())
+        with report.open("rb") as plain:
+            outline = framing.read_outline(plain, report.stat().st_size, path)
+        results = read_results(report, Path(folder), path) if outline.entries else []
+    if len(results) < len(outline.entries):
+        raise FileFormatError(
+            f"{path} is damaged or too new: NVIDIA's ncu_report read {len(results)} of its "
+            f"{len(outline.entries)} results. Copy it again, or run "
+            "`pip install --upgrade ncu-report`."
+        )
+    return _in_file_order(results, outline.entries), _conditions(outline)
+
+
+def _check_size(size: int, path: Path) -> None:
+    if size > MAX_REPORT_BYTES:
+        raise FileFormatError(
+            f"{path} is too large: it holds more than {MAX_REPORT_BYTES >> 30} GiB. Take a part "
+            "with `ncu --import FILE --launch-count N --export PART`."
+        )
+
+
+def _unpack(file: BinaryIO, target: Path, path: Path) -> None:
+    with target.open("wb") as unpacked:
+        for chunk in zstd.unpacked_chunks(file, path):
+            if not unpacked.tell() and not framing.MAGIC.startswith(chunk[: len(framing.MAGIC)]):
+                raise FileFormatError(
+                    f"{path} is compressed with zstd, but is not an Nsight Compute report. "
+                    "Unpack it first."
+                )
+            unpacked.write(chunk)
+            _check_size(unpacked.tell(), path)
+            if unpacked.tell() > file.tell() * _MAX_EXPANSION + _EXPANSION_ALLOWANCE_BYTES:
+                raise FileFormatError(
+                    f"{path} unpacks to more than {_MAX_EXPANSION} times its size, as no report "
+                    "does. If you trust it, unpack it with `zstd -d` first."
+                )
+
+
+def _in_file_order(results: list[Result], entries: list[framing.Entry]) -> list[Result]:
+    """NVIDIA's reader groups results by stream, which loses the order between streams."""
+    places: dict[framing.Entry, deque[int]] = defaultdict(deque)
+    for place, entry in enumerate(entries):
+        places[entry].append(place)
+    placed = []
+    place = 0
+    for result in results:
+        name = result.mangled_name if result.workload == "kernel" else ""
+        stream = result.number("launch__stream_id")
+        for key in (int(stream) if stream >= 0 else None, None):
+            if waiting := places[result.workload, name, key]:
+                place = waiting.popleft()
+                break
+        placed.append((place, result))  # one that matches nothing stays behind the one before
+    return [result for _, result in sorted(placed, key=lambda each: each[0])]
+
+
+def _conditions(outline: framing.Outline) -> dict[str, str]:
+    """Only what is stated: the defaults differ between versions, and a config file can set them."""
+    conditions = dict(outline.settings)
+    for option, choices in _CHOICES_OF_OPTION.items():
+        if match := re.search(rf"\s--{option}[=\s]+({choices})(?!\S)", outline.command_line):
+            conditions[option.replace("-", "_")] = match[1]
+    for key, provider in (
+        ("ncu_version", "Nsight Compute Target"),
+        ("driver_version", "Display Driver Version"),
+        ("cuda_version", "CUDA Version"),
+    ):
+        if version := outline.versions.get(provider, "").split():
+            conditions[key] = version[0]
+    return conditions
