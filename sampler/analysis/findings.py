@@ -1,0 +1,110 @@
+"""The findings that follow from a recording's tables, whatever its source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from sampler.analysis.attribution import Attribution
+from sampler.analysis.summary import UNTRACED
+from sampler.model.data import RecordingData
+from sampler.model.findings import Finding
+from sampler.units import format_duration
+
+# The other reasons, such as "idle" and "app_clocks", are states that someone chose.
+_THROTTLES = {
+    "power_cap": "the power cap",
+    "hw_slowdown": "a hardware slowdown",
+    "sw_thermal": "the driver's thermal limit",
+    "hw_thermal": "the hardware's thermal limit",
+    "power_brake": "the power brake",
+}
+
+
+def all_findings(attribution: Attribution) -> list[Finding]:
+    """The source's own, then those of the analysis that the source has not already made."""
+    data = attribution.data
+    said = {finding.code for finding in data.findings}
+    found = (
+        *_simulated(data),
+        *_activity(attribution),
+        *_samples_lost(attribution),
+        *_throttled(data.telemetry),
+        *_stand_ins(attribution),
+    )
+    return [*data.findings, *(finding for finding in found if finding.code not in said)]
+
+
+def _simulated(data: RecordingData) -> Iterator[Finding]:
+    if names := sorted({d.name for d in data.devices if d.name.startswith("Simulated")}):
+        yield Finding(
+            "simulated_device",
+            f"These numbers come from a simulator ({', '.join(names)}), not from a GPU. "
+            "Record on real hardware before drawing conclusions.",
+        )
+
+
+def _activity(attribution: Attribution) -> Iterator[Finding]:
+    for device, layout in attribution.layouts.items():
+        if (offset := layout.verdict.clock_offset_ns) is not None:
+            yield Finding(
+                "clock_mismatch",
+                f"On device {device}, SM activity is stamped about {format_duration(abs(offset))} "
+                f"{'later' if offset > 0 else 'earlier'} than the kernels that caused it. The "
+                "offset was not applied, so kernels get the wrong samples; their durations hold. "
+                "Record again in a fresh process with no other profiler in it.",
+            )
+        if stretches := layout.verdict.untraced.size:
+            duration = format_duration(attribution.outside([device]).time_ns[0])
+            cause = (
+                "kernels launched from the device (dynamic parallelism), another process on the "
+                "GPU, or kernel records that never arrived"
+            )
+            yield Finding(
+                "untraced_work",
+                f"On device {device}, the SMs were busy for {duration} in {stretches:,} "
+                f"{'stretch' if stretches == 1 else 'stretches'} that no traced kernel explains. "
+                f"The likely causes are {cause}. Its counters are in the summary's {UNTRACED} "
+                "row, and kernels beside it may hold some of them. Look for other processes with "
+                "nvidia-smi.",
+            )
+
+
+def _samples_lost(attribution: Attribution) -> Iterator[Finding]:
+    if count := attribution.incomplete_launches():
+        yield Finding(
+            "samples_lost",
+            f"Samples are missing for {count:,} of {len(attribution.data.kernels):,} launches, so "
+            "the totals affected are NaN and rates cover only the part seen (see `coverage`). "
+            "Sample for the whole run, with a longer interval if the buffer filled up.",
+        )
+
+
+def _throttled(telemetry: pd.DataFrame) -> Iterator[Finding]:
+    for device, readings in telemetry.groupby("device"):
+        counts = readings["throttle_reasons"].value_counts()
+        held = {
+            str(text): {reason.strip() for reason in str(text).split(",")} & _THROTTLES.keys()
+            for text in counts[counts > 0].index
+        }
+        reasons = set[str]().union(*held.values())
+        if reasons:
+            causes = " and ".join(f"{v} ({k})" for k, v in _THROTTLES.items() if k in reasons)
+            count = sum(counts[text] for text, found in held.items() if found)
+            yield Finding(
+                "throttled",
+                f"Device {device} was slowed by {causes} in {count:,} of {len(readings):,} "
+                "readings, so times are longer than at full clocks. Compare runs in cycles, or "
+                "lock a clock that the GPU can hold (nvidia-smi --lock-gpu-clocks).",
+            )
+
+
+def _stand_ins(attribution: Attribution) -> Iterator[Finding]:
+    notes = [f"{name}: {m.stand_in}" for name, m in attribution.metrics.items() if m.stand_in]
+    if notes:
+        yield Finding(
+            "stand_in_metric",
+            "Some metrics differ from their definition, so take care in comparing them across "
+            f"GPUs or tools. {'; '.join(note.rstrip('.') for note in notes)}.",
+        )

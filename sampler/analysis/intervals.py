@@ -1,0 +1,190 @@
+"""Array operations on half-open intervals, none of which lists the overlapping pairs."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+class Intervals(NamedTuple):
+    starts: Ints
+    ends: Ints
+
+    @classmethod
+    def of(cls, table: pd.DataFrame) -> Intervals:
+        return cls(table["start_ns"].to_numpy(), table["end_ns"].to_numpy())
+
+    @property
+    def size(self) -> int:
+        return len(self.starts)
+
+    @property
+    def lengths(self) -> Ints:
+        return self.ends - self.starts
+
+    def take(self, rows: Ints | Mask | slice) -> Intervals:
+        return Intervals(self.starts[rows], self.ends[rows])
+
+    def shifted(self, offset: int) -> Intervals:
+        return Intervals(self.starts + offset, self.ends + offset)
+
+    def joined(self, other: Intervals) -> Intervals:
+        if not other.size:
+            return self
+        return Intervals(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+
+    def union(self) -> Intervals:
+        """Sorted, disjoint intervals that cover the same time."""
+        if (self.starts[1:] >= self.ends[:-1]).all():
+            return self
+        order = np.argsort(self.starts, kind="stable")
+        starts, reach = self.starts[order], np.maximum.accumulate(self.ends[order])
+        opens = np.append(True, starts[1:] >= reach[:-1])
+        return Intervals(starts[opens], reach[np.roll(opens, -1)])
+
+    def union_by(self, labels: Ints) -> tuple[Intervals, Ints]:
+        """The union of each label's intervals, and the label of each interval in it."""
+        if not self.size:
+            return self, labels
+        order = np.lexsort((self.starts, labels))
+        labels, starts = labels[order], self.starts[order]
+        reach = pd.Series(self.ends[order]).groupby(labels, sort=False).cummax().to_numpy()
+        opens = np.append(True, (starts[1:] >= reach[:-1]) | (labels[1:] != labels[:-1]))
+        return Intervals(starts[opens], reach[np.roll(opens, -1)]), labels[opens]
+
+    def depth(self, size: int) -> Ints:
+        """For intervals of indices: how many of them hold each index below `size`."""
+        steps = np.bincount(self.starts, minlength=size + 1)
+        steps -= np.bincount(self.ends, minlength=size + 1)
+        return np.cumsum(steps, out=steps)[:size]
+
+
+class Ranges:
+    """Reduces an array over fixed ranges of indices, which may overlap.
+
+    Differences of a running sum would lose a light range that follows heavy ones. Here a range is
+    put together from its ends and a binary tree of partial results, so nothing is subtracted.
+    """
+
+    def __init__(self, ranges: Intervals) -> None:
+        self._size = ranges.size
+        self._levels: list[list[tuple[Ints, Ints]]] = []  # which ranges take which nodes
+        rows = np.flatnonzero(ranges.ends > ranges.starts)
+        low, high = ranges.take(rows)
+        while len(rows):
+            single = high - low == 1
+            left, right = (low & 1).astype(bool) | single, (high & 1).astype(bool) & ~single
+            self._levels.append([(rows[left], low[left]), (rows[right], high[right] - 1)])
+            low, high = (low + 1) >> 1, high >> 1
+            going = (high > low) & ~single
+            rows, low, high = rows[going], low[going], high[going]
+
+    def reduce(self, values: Floats, combine: np.ufunc, into: Floats) -> Floats:
+        """Combine each range's values with its entry of `into`, in place."""
+        for height, level in enumerate(self._levels):
+            if height:
+                values = combine(values[:-1:2], values[1::2])
+            for rows, nodes in level:
+                into[rows] = combine(into[rows], values[nodes])
+        return into
+
+    def sum(self, values: Floats) -> Floats:
+        return self.reduce(values, np.add, np.zeros(self._size))
+
+    def extremes(self, values: Floats) -> tuple[Floats, Floats]:
+        """The least and the greatest value of each range, passing over NaN."""
+        least, greatest = np.full((2, self._size), np.nan)
+        return self.reduce(values, np.fmin, least), self.reduce(values, np.fmax, greatest)
+
+
+def touched(cells: Intervals, work: Intervals) -> Intervals:
+    """For each piece of work, the range of sorted, disjoint `cells` that it overlaps."""
+    first = np.searchsorted(cells.ends, work.starts, side="right")
+    stop = np.searchsorted(cells.starts, work.ends, side="left")
+    return Intervals(first, np.where(work.ends > work.starts, stop, first))
+
+
+class Footprint:
+    """Where work lies on cells: part of a first cell, whole cells, and part of a last one."""
+
+    def __init__(self, cells: Intervals, cell_ns: Floats, work: Intervals) -> None:
+        self.cell_ns = cell_ns
+        self.span = first, stop = touched(cells, work)
+        self._head = np.minimum(first, cells.size - 1)
+        self._tail = np.maximum(stop - 1, 0)
+        self._has_head, self._has_tail = stop > first, stop > first + 1
+        self._head_ns = overlap(cells.take(self._head), work) * self._has_head
+        self._tail_ns = overlap(cells.take(self._tail), work) * self._has_tail
+        self._whole = Intervals(np.minimum(first + 1, self._tail), self._tail)
+
+    @cached_property
+    def _whole_ranges(self) -> Ranges:
+        return Ranges(self._whole)
+
+    def busy_ns(self) -> Floats:
+        """Per cell, the time that the work spent in it, overlaps counted each time."""
+        size = len(self.cell_ns)
+        busy: Floats = self._whole.depth(size) * self.cell_ns
+        busy += sum_by(self._head, self._head_ns, size)
+        busy += sum_by(self._tail, self._tail_ns, size)
+        return busy
+
+    def integrate(self, per_ns: Floats) -> Floats:
+        """Per piece of work, the sum over cells of `per_ns` times its time in the cell."""
+        ends = per_ns[self._head] * self._head_ns + per_ns[self._tail] * self._tail_ns
+        return self._whole_ranges.reduce(per_ns * self.cell_ns, np.add, ends)
+
+    def total(self, values: Floats) -> Floats:
+        """Per piece of work, the sum of `values` over every cell that it touches."""
+        ends = values[self._head] * self._has_head + values[self._tail] * self._has_tail
+        return self._whole_ranges.reduce(values, np.add, ends)
+
+    def pairs(self) -> tuple[Ints, Ints]:
+        """Every (piece of work, cell) that meet. Only for work that seldom overlaps itself."""
+        counts = self.span.lengths
+        pieces = np.repeat(np.arange(len(counts)), counts)
+        return pieces, np.arange(len(pieces)) + (self.span.ends - np.cumsum(counts))[pieces]
+
+    def longest_in_cell(self) -> Ints:
+        """Per cell, the piece of work that spent longest in it, or -1."""
+        size, pieces = len(self.cell_ns), np.arange(len(self._head))
+        cells = np.append(self._head, self._tail)
+        times, owners = np.append(self._head_ns, self._tail_ns), np.tile(pieces, 2)
+        order = np.lexsort((-owners, times))
+        order = order[times[order] > 0]
+        longest = np.full(size, -1)
+        longest[cells[order]] = owners[order]  # the last write to a cell stays
+        # Of the pieces that started before a cell, the one that reaches furthest may cover it.
+        reach = np.full(size, -1)
+        np.maximum.at(reach, self._whole.starts, self._whole.ends * len(pieces) + pieces)
+        end, owner = np.divmod(np.maximum.accumulate(reach), max(len(pieces), 1))
+        return np.where(end > np.arange(size), owner, longest)
+
+
+def overlap(one: Intervals, other: Intervals) -> Floats:
+    shared: Ints = np.minimum(one.ends, other.ends) - np.maximum(one.starts, other.starts)
+    return shared.clip(min=0).astype(np.float64)
+
+
+def covered_ns(cells: Intervals, cell_ns: Floats, work: Intervals) -> Floats:
+    """Per cell, the time during which any of the work ran."""
+    return Footprint(cells, cell_ns, work.union()).busy_ns()
+
+
+def sum_by(labels: Ints, values: Floats | Mask, size: int) -> Floats:
+    return np.bincount(labels, values, size).astype(np.float64, copy=False)
+
+
+def divide(top: NDArray[Any] | float, bottom: NDArray[Any], otherwise: float = np.nan) -> Floats:
+    """`top / bottom`, and `otherwise` where `bottom` is not positive."""
+    result = np.full(len(bottom), otherwise, dtype=np.float64)
+    np.divide(top, bottom, out=result, where=bottom > 0)
+    return result

@@ -1,0 +1,154 @@
+"""Which region each launch was made in, and the table of regions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sampler.analysis.attribution import Attribution, Rows
+from sampler.analysis.intervals import Intervals, Ints
+from sampler.model import tables
+from sampler.model.data import RecordingData
+
+_NO_THREAD = np.iinfo(np.int64).min
+
+
+def region_at_launch(work: pd.DataFrame, data: RecordingData) -> pd.Series[Any]:
+    """The path of the region that was open when each kernel or transfer was launched."""
+    if data.spans.empty and "region" in work:  # a table made elsewhere may already say
+        return work["region"].astype("string").astype(object).astype("category")
+    paths = data.spans["path"]
+    codes = np.full(len(work), -1)
+    if len(paths) and len(data.calls):
+        # Calls are in start order, so a runtime call comes before the driver call that it makes.
+        calls = data.calls.dropna(subset="correlation_id").drop_duplicates("correlation_id")
+        call = pd.Index(calls["correlation_id"]).get_indexer(pd.Index(work["correlation_id"]))
+        known = call >= 0
+        times, threads = calls["start_ns"].to_numpy()[call[known]], _threads(calls)[call[known]]
+        span = _innermost(data.spans, times, threads)
+        homeless = span < 0
+        recorder = _NO_THREAD if data.recording_thread is None else data.recording_thread
+        span[homeless] = _innermost(data.spans, times[homeless], np.full(homeless.sum(), recorder))
+        codes[known] = np.append(paths.cat.codes.to_numpy(), -1)[span]
+    return pd.Series(pd.Categorical.from_codes(codes, categories=paths.cat.categories))
+
+
+def regions_table(attribution: Attribution, regions: pd.Series[str]) -> pd.DataFrame:
+    """A row per path, parents before their children. `regions` is each kernel's path."""
+    data = attribution.data
+    paths = _paths(data.spans, regions)
+    spans = data.spans.assign(ns=Intervals.of(data.spans).lengths).groupby("path", observed=True)
+    opened = spans["ns"].agg(["size", "sum"]).set_axis(["count", "host_time_ns"], axis=1)
+    opened = opened.set_axis(opened.index.astype(object)).reindex(paths).astype("Int64")
+
+    timed = _timed_by_events(data)
+    levels = []
+    for level in _levels(paths):
+        labels = _labels(regions, level)
+        counts = np.bincount(labels, minlength=len(level) + 1)[:-1]
+        table = _measure(attribution, attribution.groups(labels, len(level), union=True), level)
+        table.insert(0, "kernels", pd.Series(counts, table.index, dtype="Int64"))
+        table.insert(2, "timing_source", "kernels")
+        if len(timed):
+            by_events = _measure_events(data, timed, level)
+            by_events = by_events[(counts == 0) & (by_events["gpu_time_ns"] > 0)]
+            table = pd.concat([table.drop(by_events.index), by_events])
+        levels.append(table)
+    return opened.join(pd.concat(levels)).rename_axis("region")
+
+
+def _threads(table: pd.DataFrame) -> Ints:
+    return table["thread"].to_numpy(dtype=np.int64, na_value=_NO_THREAD)
+
+
+def _innermost(spans: pd.DataFrame, times: Ints, threads: Ints) -> Ints:
+    """The row of the span that opened last among those open on each thread at each time, or -1."""
+    found = np.full(len(times), -1)
+    asking = pd.Series(threads).groupby(threads).indices
+    for thread, rows in spans.groupby(_threads(spans)).indices.items():
+        if thread in asking:
+            at = np.asarray(asking[thread])
+            own = Intervals.of(spans).take(np.asarray(rows))
+            order = np.lexsort((-own.ends, own.starts))
+            found[at] = np.append(np.asarray(rows)[order], -1)[_open_at(own.take(order), times[at])]
+    return found
+
+
+def _open_at(spans: Intervals, times: Ints) -> Ints:
+    ends = np.append(spans.ends, np.iinfo(np.int64).max)  # row -1 is a span that never closes
+    # Each span's nearest earlier one that outlasts it. Following links doubles each step.
+    outer = np.arange(-1, spans.size)
+    pending = np.arange(spans.size)
+    while len(pending := pending[ends[outer[pending]] <= ends[pending]]):
+        outer[pending] = outer[outer[pending]]
+    found = np.searchsorted(spans.starts, times, side="right") - 1
+    pending = np.arange(len(times))
+    while len(pending := pending[ends[found[pending]] <= times[pending]]):
+        found[pending] = outer[found[pending]]
+    return found
+
+
+def _lineage(path: str) -> list[str]:
+    names = path.split("/")
+    return ["/".join(names[:depth]) for depth in range(1, len(names) + 1)]
+
+
+def _paths(spans: pd.DataFrame, regions: pd.Series[str]) -> list[str]:
+    """In the order in which they first opened, each followed by its children."""
+    known = list(spans["path"].dropna().unique())
+    if not known:
+        lineages = (_lineage(path) for path in regions.dropna().unique())
+        known = list(dict.fromkeys(path for lineage in lineages for path in lineage))
+    rank = {path: position for position, path in enumerate(known)}
+    return sorted(known, key=lambda path: [rank[name] for name in _lineage(path) if name in rank])
+
+
+def _levels(paths: list[str]) -> Iterator[list[str]]:
+    """Paths of one depth, which no kernel can be in two of. At least one level, if empty."""
+    for depth in sorted({path.count("/") for path in paths} or {0}):
+        yield [path for path in paths if path.count("/") == depth]
+
+
+def _labels(paths: pd.Series[str], level: list[str]) -> Ints:
+    """The position in `level` of each path's ancestor, or `len(level)` if it has none there."""
+    position = {path: index for index, path in enumerate(level)}
+    depth = level[0].count("/") + 1 if level else 0
+    ancestors = ("/".join(path.split("/")[:depth]) for path in paths.cat.categories)
+    lookup = np.array([*(position.get(path, len(level)) for path in ancestors), len(level)])
+    labels: Ints = lookup[paths.cat.codes.to_numpy()]
+    return labels
+
+
+def _measure(attribution: Attribution, rows: Rows, level: list[str]) -> pd.DataFrame:
+    columns = {"gpu_time_ns": rows.time_ns.astype(np.int64), **attribution.columns(rows)}
+    return pd.DataFrame(columns, index=pd.Index(level, dtype=object))
+
+
+def _timed_by_events(data: RecordingData) -> pd.DataFrame:
+    """The spans that CUDA events bracket, on devices that have no kernel records."""
+    spans = data.spans.dropna(subset=["device", "gpu_start_ns", "gpu_end_ns"])
+    usable = spans["gpu_end_ns"] >= spans["gpu_start_ns"]
+    return spans[usable & ~spans["device"].isin(data.kernels["device"].unique())]
+
+
+def _measure_events(data: RecordingData, timed: pd.DataFrame, level: list[str]) -> pd.DataFrame:
+    """Each bracket stands for one long kernel, which includes any copies made inside it."""
+    labels = _labels(timed["path"], level)
+    timed, labels = timed[labels < len(level)], labels[labels < len(level)]
+    brackets = tables.KERNELS.frame(
+        {
+            "start_ns": timed["gpu_start_ns"],
+            "end_ns": timed["gpu_end_ns"],
+            "device": timed["device"],
+        }
+    )
+    stand_in = replace(data, kernels=brackets, transfers=tables.TRANSFERS.empty())
+    attribution = Attribution(stand_in, check_clock=False)
+    table = _measure(attribution, attribution.groups(labels, len(level), union=True), level)
+    table.insert(0, "kernels", pd.Series(index=table.index, dtype="Int64"))
+    table.insert(2, "timing_source", "cuda_events")
+    return table

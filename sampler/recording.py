@@ -1,0 +1,239 @@
+"""The result of a recording or of reading a file: a thin front over model, analysis and render."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import operator
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sampler.analysis.attribution import Attribution, Rows
+from sampler.analysis.findings import all_findings
+from sampler.analysis.frames import data_from_frames, detached
+from sampler.analysis.regions import region_at_launch, regions_table
+from sampler.analysis.summary import outside_table, summary_table
+from sampler.analysis.tally import quality_column
+from sampler.errors import MetricError, UsageError
+from sampler.model.cleaning import drop_impossible
+from sampler.model.data import Device, RecordingData
+from sampler.model.findings import Finding, warn_about
+from sampler.model.metric import Metric
+
+
+class Recording:
+    """Kernels, hardware samples, and the one joined to the other.
+
+    Tables are computed on first use. Each is a copy, so changing it changes nothing here.
+    """
+
+    def __init__(self, source: RecordingData | Callable[[], RecordingData]) -> None:
+        """A callable is called on first use, and again if it raised."""
+        self._source = source
+
+    @classmethod
+    def from_frames(
+        cls,
+        samples: pd.DataFrame,
+        kernels: pd.DataFrame,
+        *,
+        transfers: pd.DataFrame | None = None,
+        devices: Sequence[Device] = (),
+    ) -> Recording:
+        """Attribute samples that were taken elsewhere.
+
+        `samples` has `start_ns`, `end_ns` and a column per metric, whose name gives its kind.
+        `kernels` has `name`, `start_ns` and `end_ns`; `transfers` has `kind`, `bytes` and the
+        same times. Each may have `device`. `devices` can supply the metrics' peaks.
+        """
+        recording = cls(data_from_frames(samples, kernels, transfers, devices))
+        warn_about(recording.findings, stacklevel=2)
+        return recording
+
+    @cached_property
+    def data(self) -> RecordingData:
+        """The tables before analysis. They are not copies: leave them as they are."""
+        if callable(self._source):
+            self._source = self._source()
+        self._source = drop_impossible(self._source)
+        return self._source
+
+    @property
+    def kernels(self) -> pd.DataFrame:
+        """A row per launch, in start order, with a column per metric."""
+        return detached(self._kernels)
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """A row per interval, by device and time. `kernel` is the launch that ran longest in it."""
+        return self._sample_rows(slice(None))
+
+    @property
+    def transfers(self) -> pd.DataFrame:
+        """A row per copy or memset, with its share of each metric."""
+        return detached(self._transfers)
+
+    @property
+    def regions(self) -> pd.DataFrame:
+        """A row per region path: GPU time, metrics and quality over the union of its kernels."""
+        return detached(self._regions)
+
+    @property
+    def outside(self) -> pd.DataFrame:
+        """What the samples hold beyond `kernels` and `transfers`: untraced work and idle time."""
+        return detached(self._outside)
+
+    @property
+    def calls(self) -> pd.DataFrame:
+        """A row per CUDA API call."""
+        return _with_duration(detached(self.data.calls))
+
+    @property
+    def telemetry(self) -> pd.DataFrame:
+        """A row per reading of clocks, power, temperature and throttle reasons."""
+        return detached(self.data.telemetry)
+
+    @property
+    def reference(self) -> pd.DataFrame:
+        """Nsight Compute's own kernel-level values, a row per launch. Empty for other sources."""
+        return detached(self.data.reference)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What to know before relying on the numbers."""
+        return list(self._findings)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return copy.deepcopy(self.data.devices)
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        """The metric columns, with the kind, unit and hardware counters of each."""
+        return dict(self._attribution.metrics)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The source, its origin in time, and the conditions that it noted."""
+        data = self.data
+        return {**copy.deepcopy(data.info), "source": data.source, "origin_ns": data.origin_ns}
+
+    def timeline(self, launch: int) -> pd.DataFrame:
+        """The samples that row `launch` of `kernels` touches, with time 0 at its start."""
+        starts = self.data.kernels["start_ns"].to_numpy()
+        try:
+            start = starts[operator.index(launch)]
+        except (TypeError, IndexError, OverflowError):
+            rows = f"from 0 to {len(starts) - 1}" if len(starts) else "but it is empty"
+            raise UsageError(
+                f"There is no launch {launch!r}. Pass a row number of `kernels`, {rows}."
+            ) from None
+        table = self._sample_rows(self._attribution.samples_of(operator.index(launch)))
+        return table.assign(start_ns=table["start_ns"] - start, end_ns=table["end_ns"] - start)
+
+    def bounds(self, metric: str) -> pd.DataFrame:
+        """Per launch, the `low` and `high` of a metric, assuming no untraced work."""
+        return self._attribution.bounds(self._metric(metric))
+
+    def quality(self, metric: str) -> pd.Series[str]:
+        """Per launch, how far one metric can be trusted: good, mixed, partial or none."""
+        estimate = self._attribution.estimate(self._attribution.launches, self._metric(metric))
+        return pd.Series(quality_column(estimate.grade), name="quality")
+
+    def summary(self, by: str | Sequence[str] = "name") -> pd.DataFrame:
+        """A row per group of launches, by any columns of `kernels`. The longest comes first."""
+        keys = list(dict.fromkeys(by)) if isinstance(by, list | tuple | pd.Index) else [by]
+        table = self._launches
+        if not all(key in table.columns for key in keys):
+            table = self._kernels
+        for key in keys or [""]:
+            if key not in table.columns:
+                raise UsageError(f"Cannot group by {key!r}. {_choices(key, table.columns)}")
+        return summary_table(self._attribution, table[keys])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.sampler` file, which `sampler.load` reads back exactly."""
+        from sampler.model import storage
+
+        storage.save(self.data, Path(path))
+
+    def export(self, path: str | os.PathLike[str], table: str = "kernels") -> None:
+        """Write a table in the format that the file's extension names."""
+        from sampler.render.export import export
+
+        export(self, Path(path), table=table)
+
+    def __str__(self) -> str:
+        from sampler.render.text import render
+
+        return render(self)
+
+    def __repr__(self) -> str:
+        # A debugger calls this, and must neither wait for a running recording nor fail on it.
+        return "<sampler.Recording, not yet read>" if callable(self._source) else str(self)
+
+    @cached_property
+    def _attribution(self) -> Attribution:
+        return Attribution(self.data)
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        return all_findings(self._attribution)
+
+    @cached_property
+    def _launches(self) -> pd.DataFrame:
+        return self._located(self.data.kernels)
+
+    @cached_property
+    def _kernels(self) -> pd.DataFrame:
+        return self._with_metrics(self._launches, self._attribution.launches)
+
+    @cached_property
+    def _transfers(self) -> pd.DataFrame:
+        return self._with_metrics(self._located(self.data.transfers), self._attribution.transfers())
+
+    @cached_property
+    def _regions(self) -> pd.DataFrame:
+        return regions_table(self._attribution, self._launches["region"])
+
+    @cached_property
+    def _outside(self) -> pd.DataFrame:
+        return outside_table(self._attribution)
+
+    def _located(self, work: pd.DataFrame) -> pd.DataFrame:
+        return _with_duration(work.assign(region=region_at_launch(work, self.data)))
+
+    def _with_metrics(self, work: pd.DataFrame, rows: Rows) -> pd.DataFrame:
+        return pd.DataFrame({**work, **self._attribution.columns(rows)}, copy=False)
+
+    def _sample_rows(self, rows: slice) -> pd.DataFrame:
+        columns = ["start_ns", "end_ns", "device", *self._attribution.metrics]
+        table = detached(self.data.samples.iloc[rows][columns]).reset_index(drop=True)
+        owners = self._attribution.kernel_of_sample[rows]
+        table.insert(3, "kernel", pd.Series(pd.arrays.IntegerArray(owners, owners < 0, copy=True)))
+        return table
+
+    def _metric(self, name: str) -> Metric:
+        metrics = self._attribution.metrics
+        if not isinstance(name, str) or name not in metrics:
+            raise MetricError(f"This recording has no metric {name!r}. {_choices(name, metrics)}")
+        return metrics[name]
+
+
+def _with_duration(table: pd.DataFrame) -> pd.DataFrame:
+    table = table.drop(columns="duration_ns", errors="ignore")
+    after_end = list(table.columns).index("end_ns") + 1
+    table.insert(after_end, "duration_ns", table["end_ns"] - table["start_ns"])
+    return table
+
+
+def _choices(wrong: object, names: Iterable[str]) -> str:
+    names = list(names)
+    if close := difflib.get_close_matches(str(wrong), names, n=3):
+        return f"Did you mean {' or '.join(close)}?"
+    return f"Choose from: {', '.join(names)}." if names else "It holds timing only."
