@@ -1,0 +1,1 @@
+"""Parts of the readers of Nsight Systems and nvprof databases."""

@@ -1,0 +1,163 @@
+"""Whole columns out of someone else's SQLite file, which is never written to or trusted.
+
+Every table and column name in a statement is a constant of the calling reader.
+"""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sampler.errors import FileFormatError
+
+MAGIC = b"SQLite format 3\0"
+MAX_ROWS = 250_000_000  # in one table
+
+_NULL = np.iinfo(np.int64).min + 1
+_STEPS_PER_CHECK = 1_000_000
+# Honest pages cannot need more; pages that point at each other can need any number.
+_STEPS_PER_BYTE = 64
+_LEAST_ROW_BYTES = 4
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        self.path = path
+        self._connection = connection
+        self._size = path.stat().st_size
+        self._steps_left = _STEPS_PER_BYTE * self._size + _STEPS_PER_CHECK
+        connection.text_factory = lambda raw: raw.decode(errors="replace")
+        connection.set_progress_handler(self._is_exhausted, _STEPS_PER_CHECK)
+        connection.execute("PRAGMA trusted_schema = OFF")
+        connection.execute("PRAGMA cell_size_check = ON")
+        # Views and virtual tables run whatever the file says, so they count as absent.
+        stored = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
+        self.tables = frozenset(name for (name,) in connection.execute(stored))
+
+    def numbers(
+        self,
+        table: str,
+        required: Sequence[str],
+        optional: Sequence[str] = (),
+        real: Sequence[str] = (),
+    ) -> pd.DataFrame:
+        """int64 `required`, Int64 `optional` and float64 `real` columns. No table, no rows."""
+        present = self._columns(table, [*required, *real])
+        found = [name for name in optional if name in present]
+        fields = [(name, "i8") for name in [*required, *found]] + [(name, "f8") for name in real]
+        terms = [f"[{name}]" for name in required]
+        terms += [f"ifnull([{name}], {_NULL})" for name in found] + [f"[{name}]" for name in real]
+        count = self._count(table)
+        cursor = (
+            self._connection.execute(f"SELECT {', '.join(terms)} FROM {table}") if count else ()
+        )
+        try:
+            rows = np.fromiter(cursor, dtype=fields, count=count)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise self.damaged(
+                f"table {table} has a blank or text where a number belongs"
+            ) from error
+        columns: dict[str, Any] = {name: rows[name].copy() for name, _ in fields}
+        for name in optional:
+            values = columns.get(name, np.full(count, _NULL))
+            columns[name] = pd.arrays.IntegerArray(values, values == _NULL)
+        return pd.DataFrame(columns, copy=False)
+
+    def records(self, table: str, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+        """Rows as they are stored, with None for an absent column."""
+        if not self._count(table):
+            return
+        present = self._columns(table, ())
+        terms = ", ".join(f"[{name}]" if name in present else "NULL" for name in columns)
+        yield from self._connection.execute(f"SELECT {terms} FROM {table}")
+
+    def texts(self, table: str, column: str) -> list[str | None]:
+        """A column of text in the order of `numbers`. Equal texts share one object."""
+        known: dict[Any, Any] = {}
+        return [
+            known.setdefault(text, text) if isinstance(text, str) else None
+            for (text,) in self.records(table, [column])
+        ]
+
+    def strings(self, table: str, key: str) -> dict[int, str]:
+        """A table of strings by id."""
+        ids = self.numbers(table, [key])[key].tolist()
+        return {
+            id_: text for id_, text in zip(ids, self.texts(table, "value"), strict=True) if text
+        }
+
+    def damaged(self, cause: str) -> FileFormatError:
+        return _damaged(self.path, cause)
+
+    def _columns(self, table: str, required: Sequence[str]) -> set[str]:
+        if table not in self.tables:
+            return set()
+        # table_info leaves out generated columns, which are also the file's own code.
+        names = {row[1] for row in self._connection.execute(f"PRAGMA table_info({table})")}
+        if absent := [name for name in required if name not in names]:
+            raise self.damaged(f"table {table} has no column {absent[0]}")
+        return names
+
+    def _count(self, table: str) -> int:
+        if table not in self.tables:
+            return 0
+        # A bare count(*) walks the pages in one step, which the step budget could not stop.
+        count: int = self._connection.execute(f"SELECT count(1) FROM {table}").fetchone()[0]
+        if count > self._size // _LEAST_ROW_BYTES:
+            raise self.damaged(f"table {table} has more rows than the file could hold")
+        if count > MAX_ROWS:
+            raise FileFormatError(
+                f"{self.path}: table {table} has {count:,} rows, and the limit is {MAX_ROWS:,}. "
+                "Record or export a shorter stretch (nsys export --times)."
+            )
+        return count
+
+    def _is_exhausted(self) -> bool:
+        self._steps_left -= _STEPS_PER_CHECK
+        return self._steps_left < 0
+
+
+@contextmanager
+def open_database(path: Path) -> Iterator[Database]:
+    real = path.resolve()
+    for suffix in ("-wal", "-journal"):
+        pending = real.with_name(real.name + suffix)
+        if _holds_changes(pending):
+            raise FileFormatError(
+                f"{path} is still being written, or its writer was interrupted: {pending.name} "
+                "lies beside it. Let the writer finish, or open it once with sqlite3."
+            )
+    try:
+        # "immutable" takes no lock and makes no file beside the input, whatever its journal mode.
+        with closing(sqlite3.connect(f"{real.as_uri()}?mode=ro&immutable=1", uri=True)) as opened:
+            yield Database(opened, path)
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        raise _damaged(path, str(error)) from error
+
+
+def tables_of(head: bytes, path: Path) -> frozenset[str]:
+    """The tables of an SQLite file; none for any other. A damaged one raises FileFormatError."""
+    if not head.startswith(MAGIC):
+        return frozenset()
+    with open_database(path) as database:
+        return database.tables
+
+
+def _holds_changes(journal: Path) -> bool:
+    try:
+        with journal.open("rb") as file:
+            return any(file.read(8))  # a finished journal is empty, or has its header zeroed
+    except OSError:
+        return False
+
+
+def _damaged(path: Path, cause: str) -> FileFormatError:
+    return FileFormatError(
+        f"{path} is a damaged or truncated SQLite database ({cause}). Copy or export it again."
+    )

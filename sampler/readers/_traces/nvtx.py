@@ -1,0 +1,82 @@
+"""NVTX ranges as region spans."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from sampler.model import tables
+from sampler.model.findings import Finding
+
+MAX_DEPTH = 128  # pushes that are never popped would otherwise make ever longer paths
+
+
+def qualified(name: str | None, domain: str | None) -> str:
+    """A range's name, after its domain where it has one, as NVIDIA's tools print it."""
+    name = name or "(unnamed)"
+    return f"{domain}:{name}" if domain else name
+
+
+def span_table(ranges: pd.DataFrame, trace_end: int) -> tuple[pd.DataFrame, list[Finding]]:
+    """Nest each thread's ranges. `ranges` has name, start, end (<NA> if open), thread, pushed.
+
+    A range lies under the innermost one that contains it whole. A start/end range that outlasts
+    the range it began in takes no children, so that it cannot break up a push/pop hierarchy.
+    """
+    ranges = ranges[ranges["end"].ne(ranges["start"]).fillna(True)]
+    ends = ranges["end"].fillna(max(trace_end, ranges["start"].to_numpy().max(initial=0)))
+    ranges = ranges.assign(end=ends.astype("int64")).sort_values(
+        ["thread", "start", "end"], ascending=[True, True, False], kind="stable"
+    )
+    paths, overlapping = _paths(ranges)
+    spans = pd.DataFrame(
+        {
+            "path": pd.Categorical(paths),
+            "start_ns": ranges["start"].array,
+            "end_ns": ranges["end"].array,
+            "thread": ranges["thread"].array,
+        }
+    )
+    spans = spans.dropna(subset="path").sort_values("start_ns", kind="stable")
+    findings = []
+    if overlapping:
+        message = (
+            f"{overlapping:,} NVTX range(s) overlap another on their thread without nesting. A "
+            "launch inside both counts for the one opened last; nest them to count it for both."
+        )
+        findings.append(Finding("overlapping_ranges", message))
+    if too_deep := len(ranges) - len(spans):
+        message = (
+            f"{too_deep:,} NVTX range(s) lie more than {MAX_DEPTH} deep, and their launches count "
+            "for the range around them. Look for a push without a pop."
+        )
+        findings.append(Finding("ranges_too_deep", message))
+    return tables.SPANS.frame(spans.assign(id=np.arange(len(spans)))), findings
+
+
+def _paths(ranges: pd.DataFrame) -> tuple[list[str | None], int]:
+    paths: list[str | None] = []
+    known: dict[tuple[str, str], str] = {}
+    around: list[tuple[int, str]] = []  # the end and the path of each open range, outermost first
+    current_thread = None
+    overlapping = 0
+    columns = (ranges[name].tolist() for name in ("thread", "start", "end", "name", "pushed"))
+    for thread, start, end, name, pushed in zip(*columns, strict=True):
+        if thread != current_thread:
+            around, current_thread = [], thread
+        while around and around[-1][0] <= start:
+            around.pop()
+        depth = len(around)
+        while depth and around[depth - 1][0] < end:
+            depth -= 1
+        overlaps = depth < len(around)
+        overlapping += overlaps
+        if depth >= MAX_DEPTH:
+            paths.append(None)
+            continue
+        key = (around[depth - 1][1] if depth else "", name)
+        path = known.get(key) or known.setdefault(key, "/".join(filter(None, key)))
+        paths.append(path)
+        if pushed or not overlaps:
+            around[depth:] = [(end, path)]
+    return paths, overlapping

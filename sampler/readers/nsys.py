@@ -1,0 +1,234 @@
+"""Nsight Systems: SQLite exports, and .nsys-rep reports through an installed `nsys`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sampler.errors import FileFormatError
+from sampler.model.data import RecordingData
+from sampler.model.findings import Finding
+from sampler.model.names import short_name
+from sampler.readers._traces import activity, nsys_export, nsys_metrics, nvtx
+from sampler.readers._traces.database import Database, open_database, tables_of
+from sampler.readers._traces.nsys_devices import ID_BITS, ID_MASK, number_devices
+
+_ACTIVITY = "CUPTI_ACTIVITY_KIND_"
+_PUSH_POP, _START_END, _DOMAIN = (59, 70), (60, 71), 75  # NVTX event types
+_BACKTRACE_CLASS = 67  # a second record of a call, made to hold its backtrace
+_EPOCH_NS = 10**17  # later stamps count from 1970 (--ts-normalize), not from the session's start
+_LOSS = re.compile(r"(?=.*(cuda|cupti|nvtx|gpu metrics)).*(dropped|lost|overflow)", re.IGNORECASE)
+_WARNING, _ERROR = 2, 3
+
+
+def matches(head: bytes, path: Path) -> bool:
+    if head.startswith(nsys_export.REPORT_MAGIC):
+        return True
+    signs = {"StringIds", "META_DATA_EXPORT", "EXPORT_META_DATA"}
+    return not signs.isdisjoint(tables_of(head, path))
+
+
+def read(path: Path) -> RecordingData:
+    with path.open("rb") as file:
+        is_report = file.read(len(nsys_export.REPORT_MAGIC)) == nsys_export.REPORT_MAGIC
+    if not is_report:
+        with open_database(path) as database:
+            return _recording(database)
+    with nsys_export.exported(path) as export, open_database(export) as database:
+        database.path = path  # messages name the user's file
+        return _recording(database)
+
+
+def _recording(database: Database) -> RecordingData:
+    strings = database.strings("StringIds", "id")
+    launches = activity.stack(
+        [_launches(database, "KERNEL", whole=False), _launches(database, "GRAPH_TRACE", whole=True)]
+    )
+    copies = activity.stack(
+        [
+            _work(database, "MEMCPY", "bytes", "copyKind"),
+            _work(database, "MEMSET", "bytes").assign(copyKind=activity.MEMSET),
+        ]
+    )
+    calls = _calls(database)
+    ranges = _ranges(database, strings)
+    readings = nsys_metrics.read_values(database)
+    events = [launches, copies, calls, ranges]
+    if not any(len(table) for table in [*events, readings]):
+        raise FileFormatError(
+            f"{database.path} is from Nsight Systems, but holds no CUDA activity, NVTX ranges or "
+            "GPU metrics. Record with: nsys profile --trace=cuda,nvtx --gpu-metrics-devices=all"
+        )
+
+    origin_ns = _set_origin(database, events, readings)
+    activity.separate_processes([launches, copies, calls])
+    devices = number_devices(database, [launches, copies], readings["gpu"].unique().tolist())
+    sampled = nsys_metrics.sample_table(database, readings, devices)
+    recording_thread = _name_threads(calls, ranges)
+    last_stamps = [table["end"].max() for table in events if table["end"].notna().any()]
+    spans, nesting_findings = nvtx.span_table(ranges, int(max(last_stamps, default=0)))
+    _find_graphs(copies, launches)
+    complaints = _complaints(database)
+    return RecordingData(
+        source="nsys",
+        origin_ns=origin_ns,
+        devices=tuple(sorted(sampled.devices, key=lambda device: device.ordinal)),
+        metrics=sampled.metrics,
+        samples=sampled.samples,
+        kernels=_kernel_table(launches, strings),
+        transfers=activity.transfer_table(copies),
+        calls=activity.call_table(
+            calls, activity.named(calls["nameId"], lambda id_: _api_name(strings.get(id_)))
+        ),
+        spans=spans,
+        findings=(*sampled.findings, *nesting_findings, *_findings(launches, complaints)),
+        recording_thread=recording_thread,
+        info={
+            **sampled.info,
+            "nsys_version": _version(database),
+            "nsys_gpu_ids": {str(device.ordinal): gpu for gpu, device in devices.items()},
+            "nsys_warnings": complaints,
+        },
+    )
+
+
+def _work(database: Database, kind: str, *columns: str) -> pd.DataFrame:
+    optional = ["streamId", "correlationId", "globalPid", *columns]
+    records = database.numbers(_ACTIVITY + kind, activity.WORK, optional)
+    records["process"] = records.pop("globalPid") // (1 << ID_BITS)
+    return records
+
+
+def _launches(database: Database, kind: str, whole: bool) -> pd.DataFrame:
+    records = _work(database, kind, *activity.LAUNCH, "demangledName", "mangledName", "shortName")
+    return records.assign(is_whole_graph=whole)
+
+
+def _kernel_table(launches: pd.DataFrame, strings: dict[int, str]) -> pd.DataFrame:
+    # String ids are never negative, which leaves those numbers free to name whole graphs.
+    keys = launches["demangledName"].fillna(launches["shortName"])
+    keys = keys.mask(launches["is_whole_graph"], -2 - launches["graphId"].fillna(0)).fillna(-1)
+
+    def full_name(key: int) -> str:
+        return f"CUDA graph {-2 - key}" if key < -1 else strings.get(key, "(unnamed)")
+
+    return activity.kernel_table(
+        launches,
+        name=activity.named(keys, lambda key: short_name(full_name(key))),
+        full_name=activity.named(keys, full_name),
+        mangled_name=activity.named(launches["mangledName"], strings.get),
+    )
+
+
+def _find_graphs(copies: pd.DataFrame, launches: pd.DataFrame) -> None:
+    """A copy's record does not name its graph, but the kernels of the same launch call do."""
+    nodes = launches.loc[launches["graphId"].fillna(0) > 0, ["correlationId", "graphId"]].dropna()
+    graph_of = nodes.drop_duplicates("correlationId").set_index("correlationId")["graphId"]
+    copies["graphId"] = graph_of.reindex(copies["correlationId"]).array
+
+
+def _calls(database: Database) -> pd.DataFrame:
+    optional = ["globalTid", "correlationId", "nameId", "eventClass"]
+    calls = database.numbers(_ACTIVITY + "RUNTIME", ["start", "end"], optional)
+    calls["process"] = calls["globalTid"] // (1 << ID_BITS)
+    is_wrapper = calls["eventClass"].fillna(0) == _BACKTRACE_CLASS
+    if is_wrapper.any():
+        repeats = calls.duplicated(["process", "correlationId"], keep=False)
+        calls = calls[~(is_wrapper & repeats)].reset_index(drop=True)
+    return calls
+
+
+def _api_name(name: str | None) -> str:
+    """Without the CUDA release that CUPTI appends, as in cudaMalloc_v3020."""
+    return re.sub(r"_v\d{4,}$", "", name or "(unnamed)")
+
+
+def _ranges(database: Database, strings: dict[int, str]) -> pd.DataFrame:
+    optional = ["end", "eventType", "globalTid", "textId", "domainId"]
+    events = database.numbers("NVTX_EVENTS", ["start"], optional)
+    events = events.fillna({"eventType": 0, "globalTid": 0, "domainId": 0, "textId": -1})
+    texts = database.texts("NVTX_EVENTS", "text")
+    events["text"] = pd.Categorical(texts)
+    events["process"] = events["globalTid"] // (1 << ID_BITS)
+    # Each distinct label is worked out once, from the first event that has it.
+    label = events.groupby(["process", "domainId", "textId", events["text"].cat.codes]).ngroup()
+    process, domain, text_id = (
+        events[name].to_numpy("int64") for name in ("process", "domainId", "textId")
+    )
+
+    def text_of(row: int) -> str | None:
+        return strings.get(text_id[row]) or texts[row]
+
+    created = np.flatnonzero(events["eventType"] == _DOMAIN).tolist()
+    domains = {(process[row], domain[row]): text_of(row) for row in created}
+    first_row = np.unique(label, return_index=True)[1]
+
+    def name_of(group: int) -> str:
+        row = first_row[group]
+        return nvtx.qualified(text_of(row), domains.get((process[row], domain[row])))
+
+    events["name"] = activity.named(label, name_of)
+    events["pushed"] = events["eventType"].isin(_PUSH_POP).astype(bool)
+    return events[events["eventType"].isin(_PUSH_POP + _START_END)].reset_index(drop=True)
+
+
+def _name_threads(calls: pd.DataFrame, ranges: pd.DataFrame) -> int | None:
+    """Give both tables a thread column. Returns the main thread, if one process used CUDA."""
+    global_ids = pd.concat([calls["globalTid"], ranges["globalTid"]]).dropna().drop_duplicates()
+    # Processes in separate containers can have equal thread ids.
+    modulus = 1 << ID_BITS if (global_ids % (1 << ID_BITS)).is_unique else 1 << 62
+    for table in (calls, ranges):
+        table["thread"] = table["globalTid"] % modulus
+    processes = calls["process"].dropna().unique()
+    if len(processes) != 1:
+        return None
+    process = int(processes[0])
+    return ((process << ID_BITS) | (process & ID_MASK)) % modulus
+
+
+def _set_origin(database: Database, events: list[pd.DataFrame], readings: pd.DataFrame) -> int:
+    starts = database.numbers("TARGET_INFO_SESSION_START_TIME", [], ["utcEpochNs"]).dropna()
+    session_start = int(starts["utcEpochNs"].iloc[0]) if len(starts) else 0
+    stamps = np.concatenate([*(table["start"] for table in events), readings["timestamp"]])
+    if np.median(stamps) < _EPOCH_NS:
+        return session_start
+    origin = session_start or int(stamps[stamps >= _EPOCH_NS].min())
+    activity.shift(events, origin)
+    readings["timestamp"] -= origin
+    return origin
+
+
+def _version(database: Database) -> Any:
+    for table in ("META_DATA_EXPORT", "EXPORT_META_DATA"):
+        for name, value in database.records(table, ["name", "value"]):
+            if name == "EXPORT_PRODUCT_VERSION":
+                return str(value)
+    return None
+
+
+def _complaints(database: Database) -> list[str]:
+    rows = database.records("DIAGNOSTIC_EVENT", ["severity", "text"])
+    texts = (
+        " ".join(str(text).split())[:500] for level, text in rows if level in (_WARNING, _ERROR)
+    )
+    return list(dict.fromkeys(texts))
+
+
+def _findings(launches: pd.DataFrame, complaints: list[str]) -> list[Finding]:
+    findings = []
+    if graphs := int(launches["is_whole_graph"].sum()):
+        message = (
+            f"{graphs:,} CUDA graph launch(es) were traced whole, so each is one row of the "
+            "kernels table. To see their kernels, record with nsys profile --cuda-graph-trace=node."
+        )
+        findings.append(Finding("whole_graphs", message))
+    if loss := next(filter(_LOSS.match, complaints), None):
+        message = f'Nsight Systems reported: "{loss}" Record a shorter stretch, or sample slower.'
+        findings.append(
+            Finding("samples_lost" if "metrics" in loss.lower() else "records_lost", message)
+        )
+    return findings

@@ -1,0 +1,191 @@
+"""nvprof and Visual Profiler databases (.nvvp, .nvprof, .prof)."""
+
+from __future__ import annotations
+
+import re
+import struct
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from sampler.errors import FileFormatError
+from sampler.model.data import Device, RecordingData
+from sampler.model.names import demangle, short_name
+from sampler.readers._traces import activity, nvtx
+from sampler.readers._traces.api_names import api_name
+from sampler.readers._traces.database import MAGIC, Database, open_database, tables_of
+
+_ACTIVITY = "CUPTI_ACTIVITY_KIND_"
+_PRINTED = re.compile(
+    rb"==\d+== (NVPROF is profiling|Profiling (result|application))"
+    rb"|^\W*(Type\W+Time\(%\)|Start\W+Duration\W+Grid|Device\W+Kernel\W+Invocations)\W",
+    re.MULTILINE,
+)
+_RANGE_START, _RANGE_END = 2, 4  # marker flags
+_THREAD_OBJECT = struct.Struct("<II")  # a marker's process and thread
+# Unified Memory counters that are migrations; the others count faults.
+_MIGRATIONS = {
+    1: activity.UNIFIED_TO_DEVICE,
+    2: activity.UNIFIED_TO_HOST,
+    8: activity.UNIFIED_TO_PEER,
+}
+
+
+def matches(head: bytes, path: Path) -> bool:
+    if head.startswith(MAGIC):
+        return "StringTable" in tables_of(head, path)
+    return _PRINTED.search(head) is not None
+
+
+def read(path: Path) -> RecordingData:
+    with path.open("rb") as file:
+        if file.read(len(MAGIC)) != MAGIC:
+            raise FileFormatError(
+                f"{path} is nvprof's printed output (text or CSV), which is not an input. "
+                "Load the database that this writes: nvprof -o run.nvvp COMMAND"
+            )
+    with open_database(path) as database:
+        return _recording(database)
+
+
+def _recording(database: Database) -> RecordingData:
+    strings = database.strings("StringTable", "_id_")
+    launches = activity.stack(
+        [
+            _work(database, kind, "name", *activity.LAUNCH)
+            for kind in ("CONCURRENT_KERNEL", "KERNEL", "CDP_KERNEL")
+        ]
+    )
+    copies = activity.stack(
+        [
+            _work(database, "MEMCPY", "bytes", "copyKind"),
+            _work(database, "MEMCPY2", "bytes", "copyKind"),
+            _work(database, "MEMSET", "bytes").assign(copyKind=activity.MEMSET),
+            _migrations(database),
+        ]
+    )
+    calls = activity.stack([_calls(database, api) for api in ("runtime", "driver")])
+    ranges = _ranges(database, strings)
+    events = [launches, copies, calls, ranges]
+    stamps = np.concatenate([table["start"] for table in events])
+    if not (stamps > 0).any():
+        raise FileFormatError(
+            f"{database.path} is from nvprof, but holds no timed kernel, copy or call. "
+            "Record again, and have the program synchronise the device before it exits."
+        )
+    origin_ns = int(stamps[stamps > 0].min())
+    activity.shift(events, origin_ns)
+    for table in (launches, copies, calls):
+        table["correlationId"] = table["correlationId"].replace(0, pd.NA) % 2**32
+    last_stamp = max(table["end"].fillna(0).to_numpy("int64").max(initial=0) for table in events)
+    spans, findings = nvtx.span_table(ranges, int(last_stamp))
+
+    def full_name(key: int) -> str:
+        return demangle(strings.get(key, "(unnamed)"))
+
+    keys = launches["name"].fillna(-1)
+    return RecordingData(
+        source="nvprof",
+        origin_ns=origin_ns,
+        devices=_devices(
+            database, strings, {*launches["deviceId"].unique(), *copies["deviceId"].unique()}
+        ),
+        kernels=activity.kernel_table(
+            launches,
+            name=activity.named(keys, lambda key: short_name(full_name(key))),
+            full_name=activity.named(keys, full_name),
+            mangled_name=activity.named(keys, strings.get),
+        ),
+        transfers=activity.transfer_table(copies),
+        calls=activity.call_table(calls, pd.Categorical(calls["name"])),
+        spans=spans,
+        findings=tuple(findings),
+        recording_thread=_first_thread(calls),
+    )
+
+
+def _work(database: Database, kind: str, *columns: str) -> pd.DataFrame:
+    optional = ["streamId", "correlationId", *columns]
+    if kind != "MEMCPY":
+        return database.numbers(_ACTIVITY + kind, activity.WORK, optional)
+    # A copy names the driver's call, and beside it the runtime's, which is the one recorded.
+    records = database.numbers(_ACTIVITY + kind, activity.WORK, [*optional, "runtimeCorrelationId"])
+    by_runtime = records.pop("runtimeCorrelationId").replace(0, pd.NA)
+    return records.assign(correlationId=by_runtime.fillna(records["correlationId"]))
+
+
+def _migrations(database: Database) -> pd.DataFrame:
+    columns = ["counterKind", "value", "start", "end", "srcId", "dstId"]
+    table = _ACTIVITY + "UNIFIED_MEMORY_COUNTER"
+    counters = database.numbers(table, [], columns).dropna().astype("int64")
+    moves = counters[counters["counterKind"].isin(list(_MIGRATIONS))].reset_index(drop=True)
+    kind = moves["counterKind"].map(_MIGRATIONS)
+    unknown = pd.Series(pd.NA, moves.index, "Int64")
+    return moves[["start", "end"]].assign(
+        deviceId=moves["dstId"].where(kind == activity.UNIFIED_TO_DEVICE, moves["srcId"]),
+        streamId=unknown,
+        correlationId=unknown,
+        bytes=moves["value"].astype("Int64"),
+        copyKind=kind.astype("Int64"),
+    )
+
+
+def _calls(database: Database, api: str) -> pd.DataFrame:
+    optional = ["threadId", "correlationId"]
+    calls = database.numbers(_ACTIVITY + api.upper(), ["start", "end", "cbid"], optional)
+    return calls.assign(
+        name=activity.named(calls["cbid"], lambda callback_id: api_name(api, callback_id)),
+        thread=calls["threadId"] % 2**32,  # stored signed here, and unsigned in markers
+    )
+
+
+def _first_thread(calls: pd.DataFrame) -> int | None:
+    """nvprof does not say which thread is the main one; that is nearly always the first to call."""
+    timed = calls[calls["start"] >= 0].dropna(subset="thread")
+    return int(timed["thread"].iloc[int(timed["start"].argmin())]) if len(timed) else None
+
+
+def _ranges(database: Database, strings: dict[int, str]) -> pd.DataFrame:
+    table = _ACTIVITY + "MARKER"
+    markers = database.numbers(table, ["flags", "timestamp", "id"], ["name", "domain"])
+    markers["thread"] = np.array(
+        [_thread_of(owner) for (owner,) in database.records(table, ["objectId"])], np.int64
+    )
+    ends = markers[markers["flags"] & _RANGE_END > 0].drop_duplicates("id")
+    starts = markers[markers["flags"] & _RANGE_START > 0].reset_index(drop=True)
+    labels = starts[["name", "domain"]].fillna(0)
+
+    def name_of(label: int) -> str:
+        # String 0 stands for no string.
+        name, domain = (strings.get(key) if key else None for key in divmod(label, 2**31))
+        return nvtx.qualified(name, domain)
+
+    return starts[["thread"]].assign(
+        start=starts["timestamp"],
+        end=ends.set_index("id")["timestamp"].astype("Int64").reindex(starts["id"]).array,
+        name=activity.named(labels["name"] * 2**31 + labels["domain"], name_of),
+        pushed=True,  # markers do not tell the two kinds of range apart
+    )
+
+
+def _thread_of(owner: object) -> int:
+    if isinstance(owner, bytes) and len(owner) >= _THREAD_OBJECT.size:
+        return int(_THREAD_OBJECT.unpack_from(owner)[1])
+    return 0
+
+
+def _devices(database: Database, strings: dict[int, str], used: set[int]) -> tuple[Device, ...]:
+    devices = {int(ordinal): Device(int(ordinal)) for ordinal in sorted(used)}
+    columns = ["id", "name", "uuid", "numMultiprocessors", "globalMemoryBandwidth"]
+    for ordinal, name, raw, sms, kb_per_s in database.records(_ACTIVITY + "DEVICE", columns):
+        if ordinal in devices:
+            devices[ordinal] = activity.device_of(
+                int(ordinal),
+                name=strings.get(name, name),
+                uuid=str(uuid.UUID(bytes=raw)) if isinstance(raw, bytes) and len(raw) == 16 else "",
+                sm_count=sms,
+                dram_bytes_per_s=kb_per_s * 1000 if isinstance(kb_per_s, int) else None,
+            )
+    return tuple(devices.values())
