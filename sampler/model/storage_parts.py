@@ -38,7 +38,8 @@ class Numbering:
                 )
             if layout.dtype in CODED:
                 known = self._codes[name, layout.name]
-                new, codes = [], []
+                new: list[Any] = []
+                codes = []
                 for label in layout.labels if table.rows else ():
                     codes.append(known.get(label_key(label), len(known) + len(new)))
                     if codes[-1] >= len(known):

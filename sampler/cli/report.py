@@ -1,0 +1,91 @@
+"""Show a recording, or another profiler's report, as a per-kernel table or as CSV."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import sampler
+from sampler.errors import UsageError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="any file that sampler.load reads")
+    parser.add_argument(
+        "--by",
+        metavar="COLUMN",
+        help="group launches by name (the default), region, stream, device, or any other columns "
+        "of the kernels table, with commas between them",
+    )
+    parser.add_argument(
+        "--table",
+        metavar="TABLE",
+        help="show one table instead: kernels, summary, samples, timeline, transfers, regions, "
+        "outside, calls, telemetry or reference",
+    )
+    parser.add_argument(
+        "--kernel", type=int, metavar="N", help="the timeline of launch N only, counting from 0"
+    )
+    parser.add_argument(
+        "--limit", type=int, metavar="N", help="show N rows; 0 is all (default 25, and all in CSV)"
+    )
+    parser.add_argument(
+        "--csv", action="store_true", help="write CSV, with the findings on standard error"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Not at the top: every command's module is imported to build the parser.
+    from sampler.render import hardware, source, text
+
+    name = arguments.table or (None if arguments.kernel is None else "timeline")
+    _check(arguments, name)
+    by = list(dict.fromkeys(key.strip() for key in (arguments.by or "name").split(",")))
+    limit = sys.maxsize if arguments.limit == 0 else arguments.limit
+
+    rec = sampler.load(arguments.file)
+    if name is None and not arguments.csv:
+        text.write(text.report(rec, text.terminal_width(), by, limit or text.ROWS))
+        return 0
+    if name is None:
+        table = hardware.hardware_table(rec, by)
+    elif name == "summary":
+        table = source.flat_summary(rec, by)
+    elif name == "timeline":
+        table = source.timelines(rec, arguments.kernel)
+    else:
+        table = source.flat_table(rec, name)
+    if arguments.csv:
+        notes = hardware.not_measured(rec) if name in (None, "summary", "kernels") else []
+        if table.empty:
+            notes.append("This table has no rows.")
+        _write_csv(table[:limit], [*map(str, rec.findings), *notes])
+    else:
+        text.write(text.listing(rec, table, text.terminal_width(), limit or text.ROWS))
+    return 0
+
+
+def _check(arguments: argparse.Namespace, table: str | None) -> None:
+    if arguments.kernel is not None and table != "timeline":
+        raise UsageError(f"--kernel picks a timeline. Leave it out for --table {table}.")
+    if arguments.by is not None and table not in (None, "summary"):
+        raise UsageError(f"--by groups the summary. Leave it out for the {table} table.")
+    if (arguments.limit or 0) < 0:
+        raise UsageError("--limit cannot be negative. Give a number of rows, or 0 for all.")
+
+
+def _write_csv(table: pd.DataFrame, notes: Sequence[str]) -> None:
+    from sampler.render import csv
+    from sampler.render.terminal import printable
+
+    for note in notes:  # first, so that they are seen even if the reader stops early
+        print(f"sampler: {printable(note)}", file=sys.stderr)
+    sys.stdout.flush()
+    sys.stdout.buffer.writelines(
+        map(csv.utf8, csv.pieces(table, printable if sys.stdout.isatty() else str))
+    )

@@ -1,0 +1,87 @@
+"""What rendering needs of a recording, and its tables by name, with the index as columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+
+from sampler.analysis.intervals import Intervals, touched
+from sampler.errors import UsageError
+from sampler.model.data import RecordingData
+from sampler.model.findings import Finding
+from sampler.model.metric import Metric
+
+TABLES = (
+    *("kernels", "summary", "samples", "timeline", "transfers"),
+    *("regions", "outside", "calls", "telemetry", "reference"),
+)
+
+
+class Source(Protocol):
+    @property
+    def data(self) -> RecordingData: ...
+    @property
+    def metrics(self) -> dict[str, Metric]: ...
+    @property
+    def findings(self) -> list[Finding]: ...
+    @property
+    def kernels(self) -> pd.DataFrame: ...
+    @property
+    def samples(self) -> pd.DataFrame: ...
+    @property
+    def transfers(self) -> pd.DataFrame: ...
+    @property
+    def regions(self) -> pd.DataFrame: ...
+    @property
+    def outside(self) -> pd.DataFrame: ...
+    def summary(self, by: str | Sequence[str] = "name") -> pd.DataFrame: ...
+    def timeline(self, launch: int) -> pd.DataFrame: ...
+
+
+def flat_table(rec: Source, name: str) -> pd.DataFrame:
+    if name not in TABLES:
+        raise UsageError(f"There is no table {name!r}. Choose from: {', '.join(TABLES)}.")
+    if name == "summary":
+        return flat_summary(rec, ["name"])
+    if name == "timeline":
+        return timelines(rec)
+    table: pd.DataFrame = getattr(rec, name)
+    if name == "reference" and len(table) and "name" not in table:
+        return pd.concat([rec.data.kernels["name"], table], axis=1)
+    return table.reset_index() if name == "regions" else table
+
+
+def flat_summary(rec: Source, by: Sequence[str]) -> pd.DataFrame:
+    table = rec.summary(list(by))
+    return table.drop(columns=list(by), errors="ignore").reset_index()
+
+
+def timelines(rec: Source, launch: int | None = None) -> pd.DataFrame:
+    """`rec.timeline` of one launch, or of every launch in turn, after `launch` and `name`."""
+    kernels = rec.data.kernels
+    if launch is not None:
+        table = rec.timeline(launch)
+        launches = np.full(len(table), launch % len(kernels))
+    else:
+        samples = rec.samples
+        first, stop = np.zeros((2, len(kernels)), np.int64)
+        for device, rows in samples.groupby("device").indices.items():
+            own = (kernels["device"] == device).to_numpy()
+            found = touched(Intervals.of(samples.take(rows)), Intervals.of(kernels[own]))
+            first[own], stop[own] = (edge + rows[0] for edge in found)
+        counts = np.maximum(stop - first, 0)
+        launches = np.repeat(np.arange(len(kernels)), counts)
+        within = np.arange(len(launches)) - (np.cumsum(counts) - counts)[launches]
+        table = samples.take(first[launches] + within).reset_index(drop=True)
+        zero = kernels["start_ns"].to_numpy()[launches]
+        table = table.assign(start_ns=table["start_ns"] - zero, end_ns=table["end_ns"] - zero)
+    keys = pd.DataFrame({"launch": launches, "name": kernels["name"].array.take(launches)})
+    return pd.concat([keys, table], axis=1)
+
+
+def device_title(data: RecordingData, ordinal: int) -> str:
+    name = next((device.name for device in data.devices if device.ordinal == ordinal), "")
+    return f"GPU {ordinal}: {name}" if name else f"GPU {ordinal}"

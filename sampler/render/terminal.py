@@ -1,0 +1,120 @@
+"""Text for a terminal: anyone's names made harmless, and tables that never cut a number."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+from rich.cells import cell_len, set_cell_size
+from rich.text import Text
+
+_GAP = "  "
+_NARROWEST_NAME = 12
+_WIDEST_TEXT = 40
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with control and direction characters spelt out as escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: tuple[str, ...]  # a line each, such as a label and a unit
+    cells: Sequence[str]
+    is_text: bool = False  # text is aligned left, numbers right
+    styles: Sequence[str] = ()  # a rich style per cell, or none
+
+    @cached_property
+    def full_width(self) -> int:
+        return max(map(cell_len, [*self.heading, *self.cells]))
+
+    @property
+    def width(self) -> int:
+        return min(self.full_width, _WIDEST_TEXT) if self.is_text else self.full_width
+
+
+def table(
+    keys: Sequence[Column],
+    groups: Sequence[Sequence[Column]],
+    width: int,
+    caveats: Sequence[Column] = (),
+) -> Iterator[Text]:
+    """Lines of a table. What does not fit continues below, beside the `keys` again.
+
+    Each group of columns then starts a block, and every block of the last group has the
+    `caveats`. Only text is ever shortened.
+    """
+    width += len(_GAP)  # the last column needs none
+    whole = [*chain(*groups[:-1]), *caveats, *groups[-1]]
+    key_widths = _key_widths(keys, whole, width)
+    room = width - _span(key_widths)
+    blocks = [whole]
+    if _span([column.width for column in whole]) > room:
+        blocks = [block for group in groups[:-1] for block in _split(group, room)]
+        room -= _span([column.width for column in caveats])
+        blocks += [[*caveats, *block] for block in _split(groups[-1], room) or [[]]]
+    for number, block in enumerate(filter(None, blocks) if whole else blocks):
+        if number:
+            yield Text()
+        yield from _block([*keys, *block], [*key_widths, *(column.width for column in block)])
+
+
+def _span(widths: Sequence[int]) -> int:
+    """The room that columns take, each with a gap."""
+    return sum(widths) + len(_GAP) * len(widths)
+
+
+def _split(columns: Sequence[Column], room: int) -> list[list[Column]]:
+    """As few blocks as fit, and of even width, so that no column is left on its own."""
+
+    def fill(limit: int) -> list[list[Column]]:
+        blocks: list[list[Column]] = []
+        for column in columns:
+            if not blocks or _span([other.width for other in (*blocks[-1], column)]) > limit:
+                blocks.append([])
+            blocks[-1].append(column)
+        return blocks
+
+    fewest = len(fill(room))
+    while 1 < fewest < min(len(columns), 5) and len(fill(room - 1)) == fewest:
+        room -= 1
+    return fill(room)
+
+
+def _key_widths(keys: Sequence[Column], columns: Sequence[Column], width: int) -> list[int]:
+    """Names get what is left if that keeps the table in one block, else a third of the width."""
+    fixed = _span([0 if key.is_text else key.width for key in keys] + [c.width for c in columns])
+    names = max(1, sum(key.is_text for key in keys))
+    allowed = max((width - fixed) // names, width // 3 // names, _NARROWEST_NAME)
+    return [min(key.full_width, allowed) if key.is_text else key.width for key in keys]
+
+
+def _block(columns: Sequence[Column], widths: Sequence[int]) -> Iterator[Text]:
+    depth = max(len(column.heading) for column in columns)
+    for level in range(depth):
+        headings = [("",) * (depth - len(column.heading)) + column.heading for column in columns]
+        yield _line(columns, widths, [(heading[level], "bold") for heading in headings])
+    for row in range(len(columns[0].cells)):
+        yield _line(
+            columns, widths, [(c.cells[row], c.styles[row] if c.styles else "") for c in columns]
+        )
+
+
+def _line(columns: Sequence[Column], widths: Sequence[int], cells: list[tuple[str, str]]) -> Text:
+    line = Text(_GAP).join(
+        Text(_fit(text, width) if column.is_text else " " * (width - cell_len(text)) + text, style)
+        for column, width, (text, style) in zip(columns, widths, cells, strict=True)
+    )
+    line.rstrip()
+    return line
+
+
+def _fit(text: str, width: int) -> str:
+    """Shorten in the middle: kernels of one family differ at the end of their names."""
+    if cell_len(text) <= width:
+        return set_cell_size(text, width)
+    tail = (width - 1) // 2
+    return set_cell_size(text, width - 1 - tail) + "…" + set_cell_size(text[::-1], tail)[::-1]
