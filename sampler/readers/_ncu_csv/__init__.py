@@ -1,0 +1,1 @@
+"""Parts of the reader of `ncu --csv` output."""
