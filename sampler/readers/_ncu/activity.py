@@ -9,7 +9,7 @@ import numpy as np
 
 from sampler.metrics.catalogue import describe
 from sampler.model.metric import Domain, Kind
-from sampler.readers._ncu.passes import Pass
+from sampler.readers._ncu.passes import Pass, Span
 from sampler.readers._ncu.results import Times, Values
 
 # Series that are above zero just while the SMs have work, the best first.
@@ -41,8 +41,23 @@ class Activity:
     def finish(self, row: int) -> int:
         return int(self.edges[row]) + max(round(self._length(row) * self._last_share(row)), 1)
 
+    def is_last(self, row: int) -> bool:
+        return row == len(self.density) - 1
+
     def outlasts_samples(self, row: int) -> bool:
-        return row == len(self.density) - 1 and self._last_share(row) >= _STILL_RUNNING
+        return self.is_last(row) and self._last_share(row) >= _STILL_RUNNING
+
+    def widened(self, span: Span, reach_ns: int) -> Span:
+        """`span`, grown to touch every busy sample that lies within `reach_ns` of it."""
+        start, end = span
+        begins, ends = self.edges[:-1], self.edges[1:]
+        near = (self.density > 0) & (ends > start - reach_ns) & (begins < end + reach_ns)
+        rows = np.flatnonzero(near).tolist()
+        if rows and ends[rows[0]] <= start:
+            start = max(min(self.onset(rows[0]), int(ends[rows[0]]) - 1), start - reach_ns)
+        if rows and begins[rows[-1]] >= end:
+            end = min(self.finish(rows[-1]), end + reach_ns)
+        return start, end
 
     def likeliest(self, duration_ns: int | None) -> tuple[int, int]:
         """The first and last row of the work that best fills `duration_ns` without exceeding it."""

@@ -38,7 +38,7 @@ def assemble(
 ) -> RecordingData:
     if not results:
         raise FileFormatError(
-            f"{path} holds no results: it was cut short, or no kernel was profiled. "
+            f"{path}: it holds no results: it was cut short, or no kernel was profiled. "
             "Check the kernel filters and run ncu again."
         )
     launches = [locate(*each) for each in zip(results, devices_of(list(results)), strict=True)]
@@ -116,6 +116,8 @@ def _kernels(launches: list[Launch], starts: list[int]) -> pd.DataFrame:
     numbers["shared_bytes"] = [
         each.number(f"{shared}static") + each.number(f"{shared}dynamic") for each in results
     ]
+    # A report says which NVTX ranges were open at a launch, but not when they opened or closed.
+    paths = ["/".join(each.ranges) or None for each in results]
     return tables.KERNELS.frame(
         {
             "name": [short_name(each.full_name or each.name) or each.workload for each in results],
@@ -125,6 +127,7 @@ def _kernels(launches: list[Launch], starts: list[int]) -> pd.DataFrame:
             "start_ns": starts,
             "end_ns": np.add(starts, [each.duration_ns for each in launches]),
             **{column: np.round(values) for column, values in numbers.items()},
+            **({"region": pd.Categorical(paths)} if any(paths) else {}),
         }
     )
 

@@ -13,6 +13,7 @@ from sampler.readers._ncu.passes import Pass, Span
 # The most by which gpu__time_duration.sum exceeds a bracket through launch overhead alone.
 OVERHEAD_NS = 12_000
 _SWITCH_TO_START_NS = 3_000  # a kernel starts 2 to 5 µs after its context gets the GPU
+_SLACK_NS = 2_000  # blocks are counted just before the SMs wake, and their caches just after
 _SHORTEST_REPLAY = 0.9  # of the duration: activity that stops sooner may only have paused
 
 
@@ -23,6 +24,13 @@ class Bracket:
     end: int
     inferred: bool = False
     preempted: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        edges = self.samples.edges
+        inside = list(self.samples.rows(self.start, self.end).columns.values())
+        has_holes = np.isnan(inside).all(axis=0).any()
+        return bool(edges[0] <= self.start and self.end <= edges[-1]) and not has_holes
 
     def window(self, duration_ns: int) -> Span:
         """The stretch of this pass that stands for the launch's `duration_ns`.
@@ -45,9 +53,21 @@ def find_brackets(passes: list[Pass], duration_ns: int | None) -> list[Bracket |
     found = [_started_earlier(each, lead) if each else None for each in found]
     guide = next((each for each in found if each), None)
     return [
-        bracket or _without_sm_activity(samples, guide, duration_ns)
+        _widened(bracket, _SLACK_NS) if bracket else _guided(samples, guide, duration_ns)
         for bracket, samples in zip(found, passes, strict=True)
     ]
+
+
+def _widened(bracket: Bracket, reach_ns: int) -> Bracket:
+    """Take in what the SMs counted just outside, while the launch's context held the GPU."""
+    activity = any_activity(bracket.samples)
+    if activity is None:
+        return bracket
+    start, end = activity.widened((bracket.start, bracket.end), reach_ns)
+    for since, until in bracket.samples.residencies:
+        if since <= bracket.start and bracket.end <= until:
+            start, end = max(start, since), min(end, until)
+    return replace(bracket, start=start, end=end)
 
 
 def _stated(samples: Pass, workload: Span) -> Bracket:
@@ -107,9 +127,7 @@ def _from_sm_activity(samples: Pass, duration_ns: int | None) -> Bracket | None:
     return _inferred(own, _busy_span(activity, duration_ns, switch_in), cuts)
 
 
-def _without_sm_activity(
-    samples: Pass, guide: Bracket | None, duration_ns: int | None
-) -> Bracket | None:
+def _guided(samples: Pass, guide: Bracket | None, duration_ns: int | None) -> Bracket | None:
     """Take from another pass the kernel's length, and how long after the switch it starts."""
     delay, length = _SWITCH_TO_START_NS, duration_ns
     if guide is not None:
@@ -120,9 +138,12 @@ def _without_sm_activity(
         return None
     own, switch_in, cuts = _own_time(samples, duration_ns)
     if switch_in is not None:
-        return _inferred(own, (switch_in + delay, switch_in + delay + length), cuts)
-    activity = any_activity(own)
-    return activity and _inferred(own, _busy_span(activity, length, None), cuts)
+        start = switch_in + delay
+    elif activity := any_activity(own):
+        start = activity.onset(activity.likeliest(length)[0])
+    else:
+        return None
+    return _widened(_inferred(own, (start, start + length), cuts), OVERHEAD_NS)
 
 
 def _inferred(samples: Pass, span: Span, cuts: list[int]) -> Bracket:
@@ -132,26 +153,41 @@ def _inferred(samples: Pass, span: Span, cuts: list[int]) -> Bracket:
 
 def _busy_span(activity: Activity, duration_ns: int | None, switch_in: int | None) -> Span:
     first, last = activity.likeliest(duration_ns)
-    edges = activity.edges
-    earliest, latest = int(edges[first]), int(edges[last + 1])
-    start, end = activity.onset(first), activity.finish(last)
-    if duration_ns is not None and last - first < 2 and last + 1 < len(activity.density):
-        # No sample is busy throughout, so share the duration between them by what they hold.
-        share = activity.density[first] / activity.density[first : last + 1].sum()
-        start = max(int(edges[first + 1]) - round(duration_ns * float(share)), earliest)
-        end = int(np.clip(start + duration_ns, edges[last] + 1, latest))
-    if switch_in is not None and (first == 0 or switch_in >= earliest - OVERHEAD_NS):
-        expected = switch_in + _SWITCH_TO_START_NS
-        # With no idle sample before it, the kernel may have begun before sampling did.
-        start = min(expected if first == 0 else max(expected, earliest), start)
-    elif first == 0 and start == earliest and duration_ns is not None:
-        start = min(start, end - duration_ns)
-
-    if duration_ns is not None:
-        last_seen = int(edges[-1])
-        too_soon = last_seen + OVERHEAD_NS < start + _SHORTEST_REPLAY * duration_ns
-        if too_soon or (latest == last_seen and last_seen < start + duration_ns):
+    if duration_ns is None:
+        start, end = activity.onset(first), activity.finish(last)
+    else:
+        start = _start(activity, first, last, duration_ns, switch_in)
+        end = _end(activity, first, last, start + duration_ns)
+        sampled_until = int(activity.edges[-1])
+        if sampled_until + OVERHEAD_NS < start + _SHORTEST_REPLAY * duration_ns:
             end = start + duration_ns
-    if activity.outlasts_samples(last):
-        end = max(end, latest + 1)
+    # Busy in the last sample: the kernel was whole only if something shows that it ended there.
+    is_open = activity.outlasts_samples(last) if last - first >= 2 else switch_in is None
+    if activity.is_last(last) and is_open:
+        end = max(end, int(activity.edges[-1]) + 1)
     return start, max(end, start + 1)
+
+
+def _start(
+    activity: Activity, first: int, last: int, duration_ns: int, switch_in: int | None
+) -> int:
+    earliest, latest = int(activity.edges[first]), activity.onset(first)
+    is_short = last - first < 2  # no sample is busy throughout, so there is no level to go by
+    if is_short:
+        share = activity.density[first] / activity.density[first : last + 1].sum()
+        latest = max(int(activity.edges[first + 1]) - round(duration_ns * float(share)), earliest)
+    if switch_in is None or (first > 0 and switch_in < earliest - OVERHEAD_NS):
+        is_open = first == 0 and latest == earliest  # it may have begun before sampling did
+        return min(latest, activity.finish(last) - duration_ns) if is_open else latest
+    if is_short and activity.is_last(last):
+        latest = int(activity.edges[first + 1]) - 1
+    expected = switch_in + _SWITCH_TO_START_NS
+    return min(expected if first == 0 else max(expected, earliest), latest)
+
+
+def _end(activity: Activity, first: int, last: int, expected: int) -> int:
+    if activity.is_last(last) and expected > activity.edges[-1]:
+        return expected
+    if last - first < 2:
+        return int(np.clip(expected, activity.edges[last] + 1, activity.edges[last + 1]))
+    return activity.finish(last)

@@ -7,11 +7,7 @@ import numpy as np
 from sampler.model.findings import Finding
 from sampler.readers._ncu.timeline import Launch
 
-_DRAMC = "dramc__throughput.avg.pct_of_peak_sustained_elapsed"
-_OWN_DRAM = tuple(
-    f"{name}.avg.pct_of_peak_sustained_elapsed"
-    for name in ("gpu__dram_throughput", "dram__throughput")
-)
+_PCT = ".avg.pct_of_peak_sustained_elapsed"
 _LEAST_DRAM_PCT = 2.0  # below this, what happens around a kernel outweighs the kernel
 _SCALE_TOLERANCE = 0.12  # right scales measure 0.9 to 1.0, and the nearest wrong one 0.76
 _REPLAY_TOLERANCE = 0.1
@@ -22,20 +18,28 @@ def dramc_scales(launches: list[Launch]) -> dict[int, float]:
     """By device with `dramc__` samples: their traffic over the report's own figure, or NaN."""
     totals: dict[int, list[float]] = {}
     for launch in launches:
-        own_pct = launch.result.number(*_OWN_DRAM)
+        series, own_pct = _own_dram_pct(launch)
         for bracket in launch.brackets:
             if not any(name.startswith("dramc__") for name in bracket.samples.columns):
                 continue
             total = totals.setdefault(launch.device.ordinal, [0.0, 0.0])
-            start, end = bracket.window(launch.duration_ns)
-            samples = bracket.samples.rows(start, end)
-            is_whole = samples.edges[0] <= start and end <= samples.edges[-1]
-            if _DRAMC in samples.columns and is_whole and own_pct >= _LEAST_DRAM_PCT:
-                sampled = float(samples.columns[_DRAMC] @ samples.lengths_ns)
+            samples = bracket.samples.rows(*bracket.window(launch.duration_ns))
+            if series in samples.columns and bracket.is_whole and own_pct >= _LEAST_DRAM_PCT:
+                sampled = float(samples.columns[series] @ samples.lengths_ns)
                 if not np.isnan(sampled):
                     total[0] += sampled
                     total[1] += own_pct * launch.duration_ns
     return {device: sampled / own if own else np.nan for device, (sampled, own) in totals.items()}
+
+
+def _own_dram_pct(launch: Launch) -> tuple[str, float]:
+    """A `dramc__` series and its kernel-level twin. Reads vary less between replays than writes."""
+    at_peak = launch.device.peaks.get("dram_read_bytes", 0.0) * launch.duration_ns / 1e9
+    read_pct = 100 * launch.result.number("dram__bytes_read.sum") / at_peak if at_peak else 0.0
+    if read_pct >= _LEAST_DRAM_PCT:
+        return f"dramc__read_throughput{_PCT}", read_pct
+    total_pct = launch.result.number(f"gpu__dram_throughput{_PCT}", f"dram__throughput{_PCT}")
+    return f"dramc__throughput{_PCT}", total_pct
 
 
 def is_right_scale(scale: float) -> bool:
@@ -60,6 +64,25 @@ def findings_of(launches: list[Launch], scales: dict[int, float]) -> tuple[Findi
         [any(bracket.inferred for bracket in each.brackets) for each in launches],
         "The report has no workload timestamps for {launches}, so start and end were inferred "
         "from activity and context switches. Nsight Compute 2024.2 and later record them.",
+    )
+    report(
+        "samples_lost",
+        [not all(bracket.is_whole for bracket in each.brackets) for each in launches],
+        "Some pass groups did not sample the whole of {launches}. Their metrics have no totals, "
+        "and their rates cover the part seen. Profile again with a larger "
+        "--pm-sampling-buffer-size, another --pm-sampling-interval, or a newer Nsight Compute.",
+    )
+    report(
+        "no_samples",
+        [not (each.brackets or each.unplaced) for each in launches],
+        "The report has no PM samples for {launches}; its own values are in rec.reference. For "
+        "samples, profile with --section PmSampling (Nsight Compute 2023.3 or later).",
+    )
+    report(
+        "junk_samples",
+        [any(bracket.samples.junk for bracket in each.brackets) for each in launches],
+        "Samples with an impossible time or value were dropped from {launches}. This matters "
+        "only where the quality is `partial`.",
     )
     report(
         "unaligned_samples",

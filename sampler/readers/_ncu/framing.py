@@ -47,18 +47,18 @@ def read_outline(file: BinaryIO, size: int, path: Path) -> Outline:
     outline = Outline()
     try:
         if file.read(len(MAGIC)) != MAGIC:
-            raise FileFormatError(f"{path} is not an Nsight Compute report. Check the path.")
+            raise FileFormatError(f"{path}: it is not an Nsight Compute report. Check the path.")
         _check_version(_numbers(_sized(file, size)).get(_VERSION), path)
         while file.tell() < size:
             _read_block(file, size, outline)
     except _TruncatedError:
         raise FileFormatError(
-            f"{path} is truncated: it ends inside a block, after {len(outline.entries)} whole "
+            f"{path}: it is truncated: it ends inside a block, after {len(outline.entries)} whole "
             "result(s). Copy it again, or let ncu finish writing it."
         ) from None
     except ValueError as error:
         raise FileFormatError(
-            f"{path} is damaged near byte {file.tell():,} ({error}). Copy it again."
+            f"{path}: it is damaged near byte {file.tell():,} ({error}). Copy it again."
         ) from None
     return outline
 
@@ -68,7 +68,7 @@ def _check_version(version: int | None, path: Path) -> None:
         raise ValueError("its header has no version")
     if version > FORMAT_VERSION:
         raise FileFormatError(
-            f"{path} is too new: it has report format {version}, and sampler reads up to "
+            f"{path}: it is too new: it has report format {version}, and sampler reads up to "
             f"{FORMAT_VERSION}. Upgrade gpu-sampler and ncu-report."
         )
 

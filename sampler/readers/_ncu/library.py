@@ -69,7 +69,7 @@ def read_results(report: Path, scratch: Path, path: Path) -> list[Result]:
         raise LibraryError(f"The ncu_report module in {folder} does not load ({cause}). {_ADVICE}")
     if run.returncode:
         raise FileFormatError(
-            f"{path} is damaged or too new: NVIDIA's ncu_report failed on it ({cause}). "
+            f"{path}: it is damaged or too new: NVIDIA's ncu_report failed on it ({cause}). "
             "Copy it again, or run `pip install --upgrade ncu-report`."
         )
     with output.open() as lines:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Pass:
     columns: dict[str, Values]  # by NVIDIA name, without the prefix
     stated_interval_ns: float = np.nan
     workload: Span | None = None  # from the first workload timestamp to the last
-    residencies: tuple[Span, ...] = field(default=())  # when the profiled context held the GPU
+    residencies: tuple[Span, ...] = ()  # when the profiled context held the GPU
     junk: int = 0  # how many samples were dropped
 
     @property

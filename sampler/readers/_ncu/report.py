@@ -9,14 +9,14 @@ from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from sampler.errors import FileFormatError
+from sampler.model.storage_limits import check_expansion
+from sampler.model.storage_manifest import blaming
 from sampler.readers._ncu import framing, zstd
 from sampler.readers._ncu.library import read_results
 from sampler.readers._ncu.results import Result
 
 # NVIDIA's reader holds a whole report in memory, several times over.
 MAX_REPORT_BYTES = 4 << 30
-# Reports shrink 5 to 50 times. The allowance lets a small one shrink as much as it likes.
-_MAX_EXPANSION, _EXPANSION_ALLOWANCE_BYTES = 1000, 32 << 20
 
 _CHOICES_OF_OPTION = {
     "clock-control": "base|boost|force-boost|none",
@@ -32,7 +32,7 @@ def read_report(path: Path) -> tuple[list[Result], dict[str, str]]:
         report = Path(folder) / "report.ncu-rep"
         head = file.read(len(zstd.MAGIC))
         if not head:
-            raise FileFormatError(f"{path} is empty. Copy it again, or run ncu again.")
+            raise FileFormatError(f"{path}: it is empty. Copy it again, or run ncu again.")
         _check_size(path.stat().st_size, path)
         if head == zstd.MAGIC:
             file.seek(0)
@@ -44,7 +44,7 @@ def read_report(path: Path) -> tuple[list[Result], dict[str, str]]:
         results = read_results(report, Path(folder), path) if outline.entries else []
     if len(results) < len(outline.entries):
         raise FileFormatError(
-            f"{path} is damaged or too new: NVIDIA's ncu_report read {len(results)} of its "
+            f"{path}: it is damaged or too new: NVIDIA's ncu_report read {len(results)} of its "
             f"{len(outline.entries)} results. Copy it again, or run "
             "`pip install --upgrade ncu-report`."
         )
@@ -54,7 +54,7 @@ def read_report(path: Path) -> tuple[list[Result], dict[str, str]]:
 def _check_size(size: int, path: Path) -> None:
     if size > MAX_REPORT_BYTES:
         raise FileFormatError(
-            f"{path} is too large: it holds more than {MAX_REPORT_BYTES >> 30} GiB. Take a part "
+            f"{path}: it is too large, at more than {MAX_REPORT_BYTES >> 30} GiB. Take a part "
             "with `ncu --import FILE --launch-count N --export PART`."
         )
 
@@ -64,16 +64,13 @@ def _unpack(file: BinaryIO, target: Path, path: Path) -> None:
         for chunk in zstd.unpacked_chunks(file, path):
             if not unpacked.tell() and not framing.MAGIC.startswith(chunk[: len(framing.MAGIC)]):
                 raise FileFormatError(
-                    f"{path} is compressed with zstd, but is not an Nsight Compute report. "
+                    f"{path}: it is compressed with zstd, but is not an Nsight Compute report. "
                     "Unpack it first."
                 )
             unpacked.write(chunk)
             _check_size(unpacked.tell(), path)
-            if unpacked.tell() > file.tell() * _MAX_EXPANSION + _EXPANSION_ALLOWANCE_BYTES:
-                raise FileFormatError(
-                    f"{path} unpacks to more than {_MAX_EXPANSION} times its size, as no report "
-                    "does. If you trust it, unpack it with `zstd -d` first."
-                )
+            with blaming(path):
+                check_expansion(unpacked.tell(), file.tell())
 
 
 def _in_file_order(results: list[Result], entries: list[framing.Entry]) -> list[Result]:

@@ -80,8 +80,8 @@ def _value(metric: Any) -> float | str | None:
 
 def _instance(metric: Any, index: int) -> float | None:
     value: float = metric.as_double(index)
-    # An instance without a value reads as 0.
-    return value if value or not hasattr(metric, "has_value") or metric.has_value(index) else None
+    # An instance without a value reads as 0. has_value(index) is false for real zeros too.
+    return value if value or metric.kind(index) != metric.ValueKind_UNKNOWN else None
 
 
 def _correlation_ids(metric: Any) -> list[int]:

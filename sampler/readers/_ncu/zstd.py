@@ -35,13 +35,13 @@ def unpacked_chunks(file: BinaryIO, path: Path) -> Iterator[bytes]:
                 wanted = library.ZSTD_decompressStream(stream, target, source)
                 if library.ZSTD_isError(wanted):
                     cause = library.ZSTD_getErrorName(wanted).decode()
-                    raise FileFormatError(f"{path} is damaged (zstd: {cause}). Copy it again.")
+                    raise FileFormatError(f"{path}: it is damaged (zstd: {cause}). Copy it again.")
                 if target.pos:
                     yield ctypes.string_at(unpacked, target.pos)
                 has_more = source.pos < source.size or (wanted > 0 and target.pos == target.size)
         if wanted:
             raise FileFormatError(
-                f"{path} is truncated: its compressed data ends early. "
+                f"{path}: it is truncated: its compressed data ends early. "
                 "Copy it again, or let ncu finish writing it."
             )
     finally:

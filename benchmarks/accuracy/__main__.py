@@ -1,0 +1,55 @@
+"""How close sampled values come to Nsight Compute's own counters. See docs/accuracy.md."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+import pandas as pd
+from measure import MOST_INTERVALS_OFF, Measurements, checks, measure, reports_in
+
+DEFAULT_FOLDER = Path(__file__).resolve().parents[3] / "shared" / "data" / "ncu"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python benchmarks/accuracy", description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
+    folder = parser.parse_args().folder
+    paths = reports_in(folder)
+    if not paths:
+        parser.error(
+            f"there are no Nsight Compute reports in {folder}. Give a folder that has some."
+        )
+    measured = measure(paths)
+    print(_by_report(measured).to_string(), end="\n\n")
+    results = checks(measured)
+    for check in results:
+        verdict = "ok" if check.ok else "FAILED"
+        outcome = f"{check.measured:<26}target {check.target:<6}{verdict}"
+        print(f"{check.name:<52}{'nothing to measure' if check.ok is None else outcome}")
+    return 1 if any(check.ok is False for check in results) else 0
+
+
+def _by_report(measured: Measurements) -> pd.DataFrame:
+    launches = measured.launches.groupby("report")
+    active = measured.groups[measured.groups["has_activity"].astype(bool)]
+    brackets = (active["intervals_off"] <= MOST_INTERVALS_OFF).groupby(active["report"])
+    table = {
+        "kernels": launches.size(),
+        "partial": launches["partial"].sum(),
+        "worst cycles": launches["cycles_error"].agg(_worst, "+.1%"),
+        "worst blocks": launches["blocks_off"].agg(_worst, "+.0f"),
+        "worst DRAM read": launches["dram_read_error"].agg(_worst, "+.1%"),
+        "inferred": brackets.sum().astype(str) + "/" + brackets.size().astype(str),
+    }
+    return pd.DataFrame(table).fillna("-").rename_axis(None)
+
+
+def _worst(errors: pd.Series[float], spec: str) -> str:
+    known = errors.dropna().round(6) + 0.0  # no "-0" from rounding error
+    return format(max(known, key=abs), spec) if len(known) else "-"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
