@@ -1,0 +1,140 @@
+// Start-up, look-up by name, error names, and the frame around every call.
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "cuda/state.h"
+#include "gpu/truth.h"
+
+namespace sim::cuda {
+namespace {
+
+std::mutex driver_mutex;
+std::atomic<bool> forked{false};
+std::atomic<uint32_t> last_correlation{0};
+
+struct ErrorText {
+  CUresult code;
+  const char *name, *text;
+};
+
+#define ERROR_TEXT(name, text) {CUDA_ERROR_##name, "CUDA_ERROR_" #name, text}
+constexpr ErrorText error_texts[] = {
+    {CUDA_SUCCESS, "CUDA_SUCCESS", "no error"},
+    ERROR_TEXT(INVALID_VALUE, "invalid argument"),
+    ERROR_TEXT(OUT_OF_MEMORY, "out of memory"),
+    ERROR_TEXT(NOT_INITIALIZED, "initialization error"),
+    ERROR_TEXT(STUB_LIBRARY, "CUDA driver is a stub library"),
+    ERROR_TEXT(DEVICE_UNAVAILABLE, "the device is busy or unavailable"),
+    ERROR_TEXT(NO_DEVICE, "no CUDA-capable device is detected"),
+    ERROR_TEXT(INVALID_DEVICE, "invalid device ordinal"),
+    ERROR_TEXT(INVALID_CONTEXT, "invalid device context"),
+    ERROR_TEXT(INVALID_PTX, "a PTX JIT compilation failed"),
+    ERROR_TEXT(INVALID_HANDLE, "invalid resource handle"),
+    ERROR_TEXT(ILLEGAL_STATE, "the operation cannot be performed in the present state"),
+    ERROR_TEXT(NOT_FOUND, "named symbol not found"),
+    ERROR_TEXT(NOT_READY, "device not ready"),
+    ERROR_TEXT(ILLEGAL_ADDRESS, "an illegal memory access was encountered"),
+    ERROR_TEXT(CONTEXT_IS_DESTROYED, "context is destroyed"),
+    ERROR_TEXT(NOT_SUPPORTED, "operation not supported"),
+    ERROR_TEXT(STREAM_CAPTURE_UNSUPPORTED, "operation not permitted when stream is capturing"),
+    ERROR_TEXT(STREAM_CAPTURE_INVALIDATED, "an earlier error invalidated the capture"),
+    ERROR_TEXT(STREAM_CAPTURE_MERGE, "the operation would merge two captures"),
+    ERROR_TEXT(STREAM_CAPTURE_UNMATCHED, "the capture did not begin in this stream"),
+    ERROR_TEXT(STREAM_CAPTURE_IMPLICIT, "the legacy stream would depend on a capturing stream"),
+    ERROR_TEXT(CAPTURED_EVENT, "the event was last recorded in a capturing stream"),
+    ERROR_TEXT(STREAM_CAPTURE_WRONG_THREAD, "the capture began on another thread"),
+};
+
+CUresult describe_error(CUresult code, const char** text, const char* ErrorText::* field) {
+  if (!text) return CUDA_ERROR_INVALID_VALUE;
+  *text = nullptr;
+  for (const auto& error : error_texts)
+    if (error.code == code) *text = error.*field;
+  return *text ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+void* find_entry_point(const std::string& name, int version) {
+  static void* const self = [] {
+    Dl_info library;
+    dladdr(&driver_mutex, &library);
+    return dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  }();
+  if (name == "cuCtxSynchronize" || name == "cuCtxGetDevice")
+    return dlsym(self, (version >= 13000 ? name + "_v2" : name).c_str());
+  if (name == "cuCtxCreate") return version >= 12050 ? dlsym(self, "cuCtxCreate_v4") : nullptr;
+  void* found = dlsym(self, (name + "_v2").c_str());
+  return found ? found : dlsym(self, name.c_str());
+}
+
+}  // namespace
+
+State& state() {
+  static State* const instance = new State;
+  return *instance;
+}
+
+CUresult run_call(uint32_t callback_id, void (*body)(void*, Call&), void* closure) {
+  if (!driver_initialized || forked) return CUDA_ERROR_NOT_INITIALIZED;
+  Call call;
+  call.callback_id = callback_id;
+  call.correlation = ++last_correlation;
+  call.span.start = now();
+  try {
+    std::lock_guard lock(driver_mutex);
+    body(closure, call);
+    const Time fault = call.reports_faults ? current_fault_time() : 0;
+    if (fault && fault <= std::max(call.returns_at, now()))
+      call.result = CUDA_ERROR_ILLEGAL_ADDRESS;
+  } catch (Refusal refusal) {
+    call.result = refusal.code;
+  }
+  wait_until(call.returns_at);
+  call.span.end = std::max(now(), call.span.start + 1);
+  if (auto trace = tracer.load()) trace(call);
+  return CUresult(call.result);
+}
+
+extern "C" {
+
+CUresult cuInit(unsigned int flags) {
+  if (on(Switch::stub_driver)) return CUDA_ERROR_STUB_LIBRARY;
+  if (forked) return CUDA_ERROR_NOT_INITIALIZED;
+  if (flags != 0) return CUDA_ERROR_INVALID_VALUE;
+  if (visible_devices().empty()) return CUDA_ERROR_NO_DEVICE;
+  if (!driver_initialized.exchange(true)) {
+    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    thread_has_context = [] { return current_handle() != 0; };
+    log_event("cuInit", -1);
+  }
+  return call(DRIVER_CALL(cuInit), [](Call&) {});
+}
+
+CUresult cuDriverGetVersion(int* version) {
+  if (!version) return CUDA_ERROR_INVALID_VALUE;
+  if (on(Switch::stub_driver)) return CUDA_ERROR_STUB_LIBRARY;
+  *version = on(Switch::old_driver) ? 12040 : 13000 + 10 * std::max(0, cupti_release() - 1300);
+  call(DRIVER_CALL(cuDriverGetVersion), [](Call&) {});  // traced, but needs no cuInit
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t,
+                          CUdriverProcAddressQueryResult* status) {
+  if (!name || !function) return CUDA_ERROR_INVALID_VALUE;
+  *function = find_entry_point(name, version);
+  if (status)
+    *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult code, const char** name) {
+  return describe_error(code, name, &ErrorText::name);
+}
+
+CUresult cuGetErrorString(CUresult code, const char** text) {
+  return describe_error(code, text, &ErrorText::text);
+}
+
+}  // extern "C"
+}  // namespace sim::cuda

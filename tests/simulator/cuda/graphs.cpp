@@ -1,0 +1,134 @@
+// Stream capture, what it forbids, and the graphs that it makes.
+#include <algorithm>
+
+#include "cuda/state.h"
+
+namespace sim::cuda {
+namespace {
+
+thread_local CUstreamCaptureMode thread_capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+// Invalidates the captures of the streams that `affected` picks, and fails if there were any.
+template <class Test>
+void invalidate_captures(CUresult result, Test affected) {
+  bool any = false;
+  for (auto& [handle, stream] : state().streams)
+    if (stream.tail.capture && affected(stream)) any = stream.tail.capture->invalidated = true;
+  require(!any, result);
+}
+
+}  // namespace
+
+void refuse_if_capture_forbids() {
+  if (thread_capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return;
+  invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, [](const Stream& stream) {
+    const Capture& capture = *stream.tail.capture;
+    if (capture.thread == std::this_thread::get_id())
+      return capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    return capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+           thread_capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+  });
+}
+
+void refuse_captures(Handle context, bool only_blocking, CUresult result) {
+  invalidate_captures(result, [&](const Stream& stream) {
+    return stream.context == context && (stream.blocking || !only_blocking);
+  });
+}
+
+void refuse_if_capturing(const Position& position, CUresult result) {
+  if (!position.capture) return;
+  position.capture->invalidated = true;
+  throw Refusal{result};
+}
+
+extern "C" {
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return call(DRIVER_CALL(cuThreadExchangeStreamCaptureMode),
+              [&](Call&) { std::swap(out(mode), thread_capture_mode); });
+}
+
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
+  return call(DRIVER_CALL(cuStreamBeginCapture_v2), [&](Call&) {
+    require(handle && handle != CU_STREAM_LEGACY, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    Position& tail = stream_at(handle).tail;
+    require(!tail.capture, CUDA_ERROR_ILLEGAL_STATE);
+    tail.capture =
+        std::make_shared<Capture>(Capture{{}, mode, std::this_thread::get_id(), Handle(handle)});
+  });
+}
+
+CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
+  return call(DRIVER_CALL(cuStreamIsCapturing), [&](Call&) {
+    const Stream& stream = stream_at(handle);
+    if (!handle || handle == CU_STREAM_LEGACY)
+      for (const auto& [key, other] : state().streams)
+        require(other.context != stream.context || !other.blocking || !other.tail.capture,
+                CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    const auto& capture = stream.tail.capture;
+    out(status) = !capture               ? CU_STREAM_CAPTURE_STATUS_NONE
+                  : capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                         : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
+  return call(DRIVER_CALL(cuStreamEndCapture), [&](Call&) {
+    const Stream& origin = stream_at(handle);
+    const auto capture = origin.tail.capture;
+    out(graph) = nullptr;
+    require(bool(capture), CUDA_ERROR_ILLEGAL_STATE);
+    require(capture->origin == Handle(handle), CUDA_ERROR_STREAM_CAPTURE_UNMATCHED);
+    require(capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
+                capture->thread == std::this_thread::get_id(),
+            CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
+    capture->ended = true;
+    for (auto& [key, stream] : state().streams)
+      if (stream.tail.capture == capture) stream.tail = {stream.tail.time, nullptr, {}};
+    require(!capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    const Graph made{origin.context, ++state().last_graph_id, std::move(capture->nodes)};
+    *graph = CUgraph(state().add(state().graphs, made));
+  });
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+  return call(DRIVER_CALL(cuGraphInstantiateWithFlags), [&](Call&) {
+    Graph made = state().graphs.get(graph, CUDA_ERROR_INVALID_VALUE);
+    made.id = ++state().last_graph_id;
+    out(executable) = CUgraphExec(state().add(state().executables, made));
+  });
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
+  return call(DRIVER_CALL(cuGraphLaunch), [&](Call& call) {
+    Graph& graph = state().executables.get(executable, CUDA_ERROR_INVALID_VALUE);
+    Stream& stream = stream_at(handle);
+    refuse_if_capturing(stream.tail, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    const Time ready = graph.idle_at = std::max(ready_time(stream), graph.idle_at);
+    std::vector<Time> ends;
+    for (const Node& node : graph.nodes) {
+      Time start = ready;
+      for (size_t earlier : node.after) start = std::max(start, ends[earlier]);
+      Execution execution;
+      execution.operation = node.operation;
+      execution.graph = graph.id;
+      execution.graph_node = uint64_t(graph.id) << 32 | ends.size();
+      ends.push_back(start_operation(call, stream, execution, start));
+      graph.idle_at = std::max(graph.idle_at, ends.back());
+    }
+    occupy_until(call, stream, graph.idle_at);
+  });
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  return call(DRIVER_CALL(cuGraphDestroy), [&](Call&) { state().graphs.remove(graph); });
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+  return call(DRIVER_CALL(cuGraphExecDestroy),
+              [&](Call&) { state().executables.remove(executable); });
+}
+
+}  // extern "C"
+}  // namespace sim::cuda

@@ -1,0 +1,77 @@
+// The frame that every CUPTI entry point runs in, and what the parts of CUPTI share.
+#pragma once
+
+#include <cupti.h>
+#include <cupti_pmsampling.h>
+#include <cupti_profiler_host.h>
+#include <cupti_profiler_target.h>
+#include <cupti_target.h>
+
+#include <mutex>
+#include <string>
+
+#include "gpu/device.h"
+#include "gpu/driver.h"
+#include "gpu/settings.h"
+
+namespace sim::cupti {
+
+CUptiResult run_entry(const char* name, void (*body)(void*), void* closure);
+
+template <class Body>
+CUptiResult entry(const char* name, Body body) {
+  return run_entry(name, [](void* closure) { (*static_cast<Body*>(closure))(); }, &body);
+}
+
+// From here on a forked child, and a thread that outlives the exit handlers, must stay out.
+void attach_to_process();
+bool exiting();
+
+template <class Value>
+Value& out(Value* pointer) {
+  require(pointer, CUPTI_ERROR_INVALID_PARAMETER);
+  return *pointer;
+}
+
+// A parameter struct is taken only at its exact size, or at `grown` from release `since`.
+template <class Params>
+void check_size(Params* params, size_t size, size_t grown = 0, int since = 0) {
+  const bool has_grown = grown && cupti_release() >= since;
+  const size_t given = out(params).structSize;
+  const bool old_allowed = !(has_grown && on(Switch::newest_sizes_only));
+  require((has_grown && given == grown) || (old_allowed && given == size),
+          CUPTI_ERROR_INVALID_PARAMETER);
+}
+
+#define CHECK_SIZE(params, type, ...) check_size(params, type##_STRUCT_SIZE, ##__VA_ARGS__)
+
+// NVIDIA's own CUPTI, which needs no GPU to plan metrics and to name things.
+void* real_symbol(const char* name);
+#define REAL(name) reinterpret_cast<decltype(&name)>(real_symbol(#name))
+
+inline void forward(CUptiResult result) { require(result == CUPTI_SUCCESS, result); }
+
+// stamps.cpp
+uint64_t stamp(Time time);  // on the clock that the client sees
+void forget_timestamp_callback();
+
+// activity.cpp
+bool in_buffer_callback();
+bool tracing_kernels();
+void disable_all_kinds();
+void finalize_activity();
+
+// profiler.cpp
+Device& profiled_device(size_t index);
+void refuse_at(Site site);
+void finalize();
+
+// sampling.cpp
+enum class Sampling { off, enabled_before_tracing, enabled_after_tracing };
+Sampling sampling_order(int ordinal);
+bool has_session(int ordinal);
+
+// subscribers.cpp
+void drop_subscriber();
+
+}  // namespace sim::cupti

@@ -1,0 +1,32 @@
+// The counter data image. It is plain bytes: a copy works, even in another process.
+#pragma once
+
+#include "cupti/monitor.h"
+
+namespace sim::cupti {
+
+class Image {
+ public:
+  static size_t size_for(size_t samples, size_t metrics);
+  static void initialize(uint8_t* memory, size_t bytes, const Chip& chip, size_t samples,
+                         const std::vector<std::string>& collected);
+
+  Image(const uint8_t* memory, size_t bytes);  // refuses what `initialize` did not write
+
+  struct Header {
+    uint64_t magic, bytes, capacity, populated, completed;
+    char chip[8];
+  } header;
+
+  bool holds(const std::string& metric) const;
+  Sample sample(size_t index) const;
+
+  bool full() const { return header.completed == header.capacity; }
+  void append(const Sample& sample);
+  void commit(bool with_partial_sample);
+
+ private:
+  uint8_t* memory_;
+};
+
+}  // namespace sim::cupti

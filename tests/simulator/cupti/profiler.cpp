@@ -1,0 +1,128 @@
+// Starting and ending the profiler, and who may use which device's counters.
+#include <dlfcn.h>
+
+#include <cstring>
+
+#include "cupti/host.h"
+#include "gpu/truth.h"
+
+namespace sim::cupti {
+namespace {
+
+std::atomic<bool> profiler_initialized{false}, profiler_deinitialized{false};
+
+bool refused_here(Switch fault, Site site, std::initializer_list<Site> usual_sites) {
+  const Site chosen = Site(value(fault));
+  if (chosen == Site::usual) return std::count(usual_sites.begin(), usual_sites.end(), site);
+  return chosen == site || (chosen == Site::availability && site == Site::availability_data);
+}
+
+CUpti_Profiler_Support_Level support_level(bool supported) {
+  return supported ? CUPTI_PROFILER_CONFIGURATION_SUPPORTED
+                   : CUPTI_PROFILER_CONFIGURATION_UNSUPPORTED;
+}
+
+}  // namespace
+
+Device& profiled_device(size_t index) {
+  require(profiler_initialized && driver_initialized, CUPTI_ERROR_NOT_INITIALIZED);
+  require(index < visible_devices().size(), CUPTI_ERROR_INVALID_PARAMETER);
+  return *visible_devices()[index];
+}
+
+void refuse_at(Site site) {
+  if (refused_here(Switch::denied, site,
+                   {Site::availability, Site::availability_data, Site::enable}))
+    throw Refusal{site == Site::initialize ? CUPTI_ERROR_UNKNOWN
+                                           : CUPTI_ERROR_INSUFFICIENT_PRIVILEGES};
+  require(!refused_here(Switch::busy, site, {Site::enable}), CUPTI_ERROR_HARDWARE_BUSY);
+  if (refused_here(Switch::busy_once, site, {Site::enable})) {
+    set(Switch::busy_once, 0);
+    throw Refusal{CUPTI_ERROR_HARDWARE_BUSY};
+  }
+  if (site == Site::initialize) return;
+  require(!on(Switch::vgpu), CUPTI_ERROR_VIRTUALIZED_DEVICE_NOT_SUPPORTED);
+  require(!on(Switch::mig), CUPTI_ERROR_MIG_DEVICE_NOT_SUPPORTED);
+}
+
+void finalize() {
+  profiler_initialized = false;
+  finalize_activity();
+  forget_timestamp_callback();
+  drop_subscriber();
+  log_event("finalize", -1);
+}
+
+extern "C" {
+
+CUptiResult cuptiProfilerInitialize(CUpti_Profiler_Initialize_Params* params) {
+  return entry(__func__, [&] {
+    CHECK_SIZE(params, CUpti_Profiler_Initialize_Params);
+    require(!on(Switch::old_driver) && !on(Switch::stub_driver), CUPTI_ERROR_NOT_INITIALIZED);
+    // libcupti has no RUNPATH: the client must have loaded these, or put them on the path.
+    for (const char* name : {"libnvperf_host.so", "libnvperf_target.so"})
+      require(dlopen(name, RTLD_LAZY), CUPTI_ERROR_NOT_INITIALIZED);
+    attach_to_process();
+    if (on(Switch::initialize_disables_tracing)) disable_all_kinds();
+    refuse_at(Site::initialize);
+    profiler_initialized = true;
+    profiler_deinitialized = false;
+  });
+}
+
+CUptiResult cuptiProfilerDeInitialize(CUpti_Profiler_DeInitialize_Params* params) {
+  return entry(__func__, [&] {
+    CHECK_SIZE(params, CUpti_Profiler_DeInitialize_Params);
+    if (profiler_deinitialized.exchange(true))
+      violation("deinitialized-twice", "cuptiProfilerDeInitialize is not reference counted");
+    profiler_initialized = false;
+  });
+}
+
+CUptiResult cuptiFinalize() {
+  return entry(__func__, [] { finalize(); });
+}
+
+CUptiResult cuptiProfilerDeviceSupported(CUpti_Profiler_DeviceSupported_Params* params) {
+  return entry(__func__, [&] {
+    CHECK_SIZE(params, CUpti_Profiler_DeviceSupported_Params, 56, 1301);
+    const Chip& chip = profiled_device(params->cuDevice).chip;
+    const bool architecture = params->api != CUPTI_PROFILER_PM_SAMPLING || chip.can_sample();
+    const auto yes = support_level(true);
+    params->sli = params->confidentialCompute = params->cmp = params->wsl = yes;
+    params->architecture = support_level(architecture);
+    params->vGpu = support_level(!on(Switch::vgpu));
+    params->isSupported = support_level(architecture && !on(Switch::vgpu));
+    if (params->structSize == 56)  // `sku`, which these headers lack
+      std::memcpy(reinterpret_cast<char*>(params) + 52, &yes, sizeof yes);
+  });
+}
+
+CUptiResult cuptiDeviceGetChipName(CUpti_Device_GetChipName_Params* params) {
+  return entry(__func__, [&] {
+    CHECK_SIZE(params, CUpti_Device_GetChipName_Params);
+    params->pChipName = profiled_device(params->deviceIndex).chip.name;
+  });
+}
+
+CUptiResult cuptiPmSamplingGetCounterAvailability(
+    CUpti_PmSampling_GetCounterAvailability_Params* params) {
+  return entry(__func__, [&] {
+    CHECK_SIZE(params, CUpti_PmSampling_GetCounterAvailability_Params);
+    const Chip& chip = profiled_device(params->deviceIndex).chip;
+    uint8_t* image = params->pCounterAvailabilityImage;
+    refuse_at(image ? Site::availability_data : Site::availability);
+    require(chip.can_sample(), CUPTI_ERROR_NOT_SUPPORTED);
+    require(!has_session(params->deviceIndex), CUPTI_ERROR_HARDWARE_BUSY);
+    const std::string content = availability_image(chip.name);
+    if (image) {
+      require(params->counterAvailabilityImageSize >= content.size(),
+              CUPTI_ERROR_INVALID_PARAMETER);
+      std::memcpy(image, content.data(), content.size());
+    }
+    params->counterAvailabilityImageSize = content.size();
+  });
+}
+
+}  // extern "C"
+}  // namespace sim::cupti

@@ -1,0 +1,226 @@
+#include "gpu/device.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "gpu/settings.h"
+
+namespace sim {
+namespace {
+
+constexpr Time launch_latency = 4 * microsecond;
+constexpr Time first_wave_ns = 400;
+constexpr double idle_dram_part = 0.003;
+
+double dram_bytes(const Amounts& amounts) {
+  return amounts[dram_read_bytes] + amounts[dram_write_bytes];
+}
+
+// How fast work can go beside `used`, from 0 to 1.
+double speed_beside(const Amounts& used, const Amounts& wanted, const Amounts& peaks) {
+  double speed = 1;
+  auto limit = [&](double taken, double asked, double peak) {
+    if (asked > 0 && taken > 0) speed = std::min(speed, (0.99 * peak - taken) / asked);
+  };
+  limit(dram_bytes(used), dram_bytes(wanted), peaks[dram_read_bytes]);
+  for (Quantity shared : {instructions, tensor_ns, pcie_read_bytes, pcie_write_bytes})
+    limit(used[shared], wanted[shared], peaks[shared]);
+  return std::max(speed, 0.0);
+}
+
+// The other process runs for the first 2 ms of every 8.
+double other_process_ns(Span span) {
+  constexpr Time period = 8 * millisecond, burst = 2 * millisecond;
+  auto until = [&](Time time) { return time / period * burst + std::min(time % period, burst); };
+  return until(span.end) - until(span.start);
+}
+
+}  // namespace
+
+Amounts peaks_per_ns(const Chip& chip, double sm_hz) {
+  const double sm_cycles = chip.sm_count * sm_hz * 1e-9;
+  Amounts peaks;
+  peaks[busy_ns] = 1;
+  peaks[sm_ns] = peaks[tensor_ns] = chip.sm_count;
+  peaks[warp_ns] = chip.sm_count * chip.warps_per_sm();
+  peaks[instructions] = peaks[fma_instructions] = 4 * sm_cycles;
+  peaks[blocks_launched] = peaks[warps_launched] = sm_cycles;
+  peaks[dram_read_bytes] = peaks[dram_write_bytes] = chip.dram_bytes_per_ns();
+  peaks[l2_sectors] = peaks[l2_hits] = 3 * chip.dram_bytes_per_ns() / sector_bytes;
+  peaks[pcie_read_bytes] = peaks[pcie_write_bytes] = chip.capability >= 90 ? 63 : 31.5;
+  peaks[nvlink_bytes] = 450;
+  return peaks;
+}
+
+Device::Device(const Chip& chip, int index) : chip(chip), index(index) {}
+
+std::array<unsigned char, 16> Device::uuid() const {
+  std::array<unsigned char, 16> bytes;
+  for (int i = 0; i < 16; ++i) bytes[i] = 0x51 + 0x1d * i + 0x67 * index;
+  return bytes;
+}
+
+std::string Device::uuid_text() const {
+  std::string text = "GPU";
+  for (int i = 0; i < 16; ++i) {
+    char digits[3];
+    std::snprintf(digits, sizeof digits, "%02x", uuid()[i]);
+    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
+    text += digits;
+  }
+  return text;
+}
+
+double Device::sm_hz() const {
+  return 1e6 * std::round(chip.sm_mhz * (on(Switch::throttle) ? value(Switch::throttle) : 1));
+}
+
+Device::Rates::iterator Device::cut(Time time) {
+  auto after = rates_.upper_bound(time);
+  return rates_.emplace_hint(after, time, std::prev(after)->second);
+}
+
+void Device::add(Span span, Quantity quantity, double amount) {
+  const auto last = cut(span.end);
+  for (auto piece = cut(span.start); piece != last; ++piece)
+    piece->second[quantity] += amount / (span.end - span.start);
+}
+
+Span Device::run(const Work& work, Time not_before) {
+  const Amounts peaks = peaks_per_ns(chip, sm_hz());
+  const double ns = std::max(1.0, std::round(work.ns));
+  Amounts wanted;
+  for (int q = 0; q < quantity_count; ++q) wanted[q] = work.amounts[q] / ns;
+  wanted[blocks_launched] = wanted[warps_launched] = 0;
+
+  std::lock_guard lock(mutex_);
+  forget();
+  const Time start = std::max(not_before, now() + launch_latency);
+  auto piece = cut(start);
+  for (double left = ns; left > 1e-6; ++piece) {
+    double speed = work.timed ? 1 : speed_beside(piece->second, wanted, peaks);
+    const auto next = std::next(piece);
+    const double room = next == rates_.end() ? INFINITY : next->first - piece->first;
+    double length = room;
+    if (speed * room > left) {
+      length = std::ceil(left / speed);
+      speed = left / length;
+      cut(piece->first + Time(length));
+    }
+    for (int q = 0; q < quantity_count; ++q)
+      piece->second[q] += wanted[q] * (q == busy_ns || q == sm_ns ? 1 : speed);
+    left -= speed * length;
+  }
+
+  const Span span{start, piece->first};
+  for (Quantity launched : {blocks_launched, warps_launched}) {
+    const double amount = work.amounts[launched];
+    if (amount == 0) continue;
+    add({start, std::min(span.end, start + first_wave_ns)}, launched, amount * work.first_wave);
+    add(span, launched, amount * (1 - work.first_wave));
+  }
+  return span;
+}
+
+Amounts Device::measure(Span span) {
+  const Amounts peaks = peaks_per_ns(chip, sm_hz());
+  const double length = span.end - span.start;
+  Amounts total{};
+  {
+    std::lock_guard lock(mutex_);
+    auto piece = std::prev(rates_.upper_bound(span.start));
+    for (Time from = span.start; from < span.end; ++piece) {
+      const auto next = std::next(piece);
+      const Time to = next == rates_.end() ? span.end : std::min(span.end, next->first);
+      for (int q = 0; q < quantity_count; ++q) {
+        // Kernels that overlap share the SMs that both of them cover.
+        const double rate = piece->second[q];
+        total[q] += (q <= warp_ns ? std::min(rate, peaks[q]) : rate) * (to - from);
+      }
+      from = to;
+    }
+  }
+  const double idle_bytes = idle_dram_part * peaks[dram_read_bytes] * length;
+  total[dram_read_bytes] += idle_bytes * 2 / 3;
+  total[dram_write_bytes] += idle_bytes / 3;
+  total[l2_sectors] += idle_bytes / sector_bytes;
+  if (on(Switch::other_process)) {
+    const double ns = other_process_ns(span) * (1 - total[busy_ns] / length);
+    for (Quantity q : {busy_ns, sm_ns}) total[q] += ns * peaks[q];
+    for (Quantity q : {warp_ns, instructions, dram_read_bytes}) total[q] += 0.4 * ns * peaks[q];
+  }
+  return total;
+}
+
+void Device::keep_history(Time from, Time longest) {
+  std::lock_guard lock(mutex_);
+  keep_from_ = from;
+  keep_longest_ = longest;
+}
+
+void Device::forget() {
+  const Time present = now();
+  const Time horizon = std::min(present, std::max(keep_from_, present - keep_longest_));
+  const auto needed = std::prev(rates_.upper_bound(horizon));
+  if (needed != rates_.begin()) rates_.erase(std::next(rates_.begin()), needed);
+}
+
+bool Device::touch(Range range) {
+  constexpr size_t most_ranges = 64;
+  if (range.bytes == 0 || on(Switch::no_cache)) return false;
+  std::lock_guard lock(mutex_);
+  const auto holder = std::find_if(cached_.begin(), cached_.end(), [&](Range held) {
+    return held.address <= range.address &&
+           range.address + range.bytes <= held.address + held.bytes;
+  });
+  if (holder != cached_.end()) {
+    cached_.splice(cached_.begin(), cached_, holder);
+    return true;
+  }
+  cached_.push_front(range);
+  uint64_t bytes = 0;
+  size_t count = 0;
+  cached_.remove_if([&](Range held) {
+    bytes += held.bytes;
+    return bytes > chip.l2_kib * uint64_t(1024) || ++count > most_ranges;
+  });
+  return false;
+}
+
+const std::vector<Device*>& all_devices() {
+  static const auto* devices = [] {
+    auto* made = new std::vector<Device*>;
+    auto names = split(environment("SIMULATOR_CHIPS"), ',');
+    if (names.empty()) bad_setting("no chip is set; start this through tests/simulator/run");
+    const size_t asked = std::atoi(environment("SIMULATOR_DEVICES").c_str());
+    names.resize(on(Switch::no_device) ? 0 : std::max(asked, names.size()), names.back());
+    for (const auto& name : names) {
+      if (!find_chip(name)) bad_setting("no chip '" + name + "'");
+      made->push_back(new Device(*find_chip(name), made->size()));
+    }
+    return made;
+  }();
+  return *devices;
+}
+
+const std::vector<Device*>& visible_devices() {
+  static const auto* devices = [] {
+    const auto& all = all_devices();
+    const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+    if (!chosen) return new std::vector<Device*>(all);
+    auto* visible = new std::vector<Device*>;
+    for (const auto& entry : split(chosen, ',')) {
+      const auto named = std::find_if(all.begin(), all.end(), [&](Device* device) {
+        return entry == std::to_string(device->index) ||
+               (entry.size() > 4 && device->uuid_text().rfind(entry, 0) == 0);
+      });
+      if (named == all.end()) break;  // the driver keeps what precedes an invalid entry
+      visible->push_back(*named);
+    }
+    return visible;
+  }();
+  return *devices;
+}
+
+}  // namespace sim

@@ -1,0 +1,57 @@
+// One GPU: what it does at each moment, past and scheduled.
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "gpu/work.h"
+
+namespace sim {
+
+class Device {
+ public:
+  Device(const Chip& chip, int index);
+
+  const Chip& chip;
+  const int index;  // NVML's; the CUDA ordinal is its place in visible_devices()
+  std::atomic<int> contexts{0};
+  std::atomic<uint64_t> kernels_run{0};
+
+  std::array<unsigned char, 16> uuid() const;
+  std::string uuid_text() const;
+  std::string name() const { return std::string("Simulated ") + chip.product; }
+  int pci_bus() const { return 0x18 + index; }
+  double sm_hz() const;
+
+  // Schedules work, which gets the DRAM, issue and tensor capacity that earlier work leaves.
+  Span run(const Work& work, Time not_before);
+
+  // Everything that happened in the span, with the idle background and other processes.
+  Amounts measure(Span span);
+
+  // History is forgotten, except after `from` and for at most `longest`.
+  void keep_history(Time from, Time longest);
+
+  // Passes a range through L2, and tells whether it was there already.
+  bool touch(Range range);
+
+ private:
+  using Rates = std::map<Time, Amounts>;  // per ns, from each key to the next
+  Rates::iterator cut(Time time);
+  void add(Span span, Quantity quantity, double amount);
+  void forget();
+
+  std::mutex mutex_;
+  Rates rates_{{0, Amounts{}}};
+  Time keep_from_ = 0, keep_longest_ = 0;
+  std::list<Range> cached_;  // the newest first
+};
+
+const std::vector<Device*>& all_devices();
+const std::vector<Device*>& visible_devices();  // reads CUDA_VISIBLE_DEVICES on the first call
+
+}  // namespace sim
