@@ -19,7 +19,7 @@ from sampler.analysis.frames import data_from_frames, detached
 from sampler.analysis.regions import region_at_launch, regions_table
 from sampler.analysis.summary import outside_table, summary_table
 from sampler.analysis.tally import quality_column
-from sampler.errors import MetricError, UsageError
+from sampler.errors import MetricError, SamplerError, UsageError
 from sampler.model.cleaning import drop_impossible
 from sampler.model.data import Device, RecordingData
 from sampler.model.findings import Finding, warn_about
@@ -154,7 +154,7 @@ class Recording:
         for key in keys or [""]:
             if key not in table.columns:
                 raise UsageError(f"Cannot group by {key!r}. {_choices(key, table.columns)}")
-        return summary_table(self._attribution, table[keys])
+        return summary_table(self._attribution, table[keys], table["duration_ns"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.sampler` file, which `sampler.load` reads back exactly."""
@@ -174,8 +174,13 @@ class Recording:
         return render(self)
 
     def __repr__(self) -> str:
-        # A debugger calls this, and must neither wait for a running recording nor fail on it.
-        return "<sampler.Recording, not yet read>" if callable(self._source) else str(self)
+        try:
+            return str(self)
+        except SamplerError as error:  # a debugger calls this while the recording still runs
+            return f"<sampler.Recording: {error}>"
+
+    def __reduce__(self) -> tuple[type[Recording], tuple[RecordingData]]:
+        return type(self), (self.data,)
 
     @cached_property
     def _attribution(self) -> Attribution:
@@ -187,7 +192,11 @@ class Recording:
 
     @cached_property
     def _launches(self) -> pd.DataFrame:
-        return self._located(self.data.kernels)
+        table = self._located(self.data.kernels)
+        untimed = table["duration_ns"] == 0
+        if self.data.info.get("replayed") and untimed.any():  # the report did not collect it
+            table["duration_ns"] = table["duration_ns"].astype("Int64").mask(untimed)
+        return table
 
     @cached_property
     def _kernels(self) -> pd.DataFrame:
@@ -209,14 +218,15 @@ class Recording:
         return _with_duration(work.assign(region=region_at_launch(work, self.data)))
 
     def _with_metrics(self, work: pd.DataFrame, rows: Rows) -> pd.DataFrame:
-        return pd.DataFrame({**work, **self._attribution.columns(rows)}, copy=False)
+        added = self._attribution.columns(rows)
+        return pd.concat([work.drop(columns=added.columns, errors="ignore"), added], axis=1)
 
     def _sample_rows(self, rows: slice) -> pd.DataFrame:
-        columns = ["start_ns", "end_ns", "device", *self._attribution.metrics]
-        table = detached(self.data.samples.iloc[rows][columns]).reset_index(drop=True)
+        table = self.data.samples.iloc[rows].reset_index(drop=True)
         owners = self._attribution.kernel_of_sample[rows]
-        table.insert(3, "kernel", pd.Series(pd.arrays.IntegerArray(owners, owners < 0, copy=True)))
-        return table
+        kernel = pd.Series(pd.arrays.IntegerArray(owners, owners < 0, copy=True), name="kernel")
+        when, metrics = ["start_ns", "end_ns", "device"], list(self._attribution.metrics)
+        return pd.concat([table[when], kernel, table[metrics]], axis=1)
 
     def _metric(self, name: str) -> Metric:
         metrics = self._attribution.metrics

@@ -11,7 +11,7 @@ from sampler.analysis.intervals import Floats, Intervals, Ints, Mask, covered_ns
 from sampler.model.metric import Domain, Kind, Metric
 
 # Counts spill over a kernel's timestamps: by a µs or two, and by up to 5 µs ahead on a B200.
-LEAD_NS, LAG_NS = 5_000, 2_000
+LEAD_NS, LAG_NS = 5_500, 2_500
 # A sample is busy above three times the idle level, kept between these parts of full activity.
 LEAST_BUSY, SURELY_BUSY = 0.005, 0.05
 MOST_BINS = 2**16  # the clock check reads this many samples, and no more
@@ -132,7 +132,7 @@ def _clock_offset(
     around = np.arange(-8, 9) * step // 8
     best = candidates[np.argmin([sum(misfit(offset)) for offset in candidates])]
     tried = best + around
-    scores = np.array([sum(misfit(offset)) for offset in tried])
+    scores = np.array([sum(misfit(offset)) for offset in tried.tolist()])
     offset = int(np.median(tried[scores <= scores.min() + 0.001 * stray]))
     new_stray, new_silent = misfit(offset)
     explains = new_stray <= stray / 2 and new_silent <= silent / 4

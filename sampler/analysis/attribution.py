@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -120,20 +119,22 @@ class Attribution:
     def estimate(self, rows: Rows, metric: Metric) -> Estimate:
         return estimate(metric, self.tallies(rows, metric), rows.time_ns)
 
-    def columns(self, rows: Rows) -> dict[str, Any]:
+    def columns(self, rows: Rows) -> pd.DataFrame:
         """`quality`, `coverage` and a column per metric."""
         size = len(rows.time_ns)
         worst, coverage = np.full(size, GOOD, dtype=np.int8), np.ones(size)
         judged = np.zeros(size, dtype=bool)
-        values = {}
-        for name, metric in self.metrics.items():
-            values[name], grade, seen = self.estimate(rows, metric)
+        values = np.empty((len(self.metrics), size))  # one block, however many metrics there are
+        for index, metric in enumerate(self.metrics.values()):
+            values[index], grade, seen = self.estimate(rows, metric)
             counts = self._measured(rows, metric)
             np.maximum(worst, grade, out=worst, where=counts)
             np.minimum(coverage, seen, out=coverage, where=counts)
             judged |= counts
         worst[~judged], coverage[~judged] = NONE, 0
-        return {"quality": quality_column(worst), "coverage": coverage, **values}
+        trust = pd.DataFrame({"quality": quality_column(worst), "coverage": coverage})
+        metrics = pd.DataFrame(values.T, columns=list(self.metrics), copy=False)
+        return pd.concat([trust, metrics], axis=1)
 
     def _measured(self, rows: Rows, metric: Metric) -> Mask:
         """A metric that a device never gave is blank, and does not spoil the others' quality."""

@@ -106,7 +106,7 @@ class Launches(Claim):
         return self._crowded | (shares.transfer_count > 0)
 
     def by_time(self, shares: Shares) -> Floats:
-        return self.layout.launches.integrate(shares.per_kernel_ns)
+        return self.layout.split_among_kernels(shares.to_kernels)
 
     def caused(self, shares: Shares) -> tuple[Floats, Floats, Floats]:
         floor = self.total(shares.surely_caused() * ~self.shared(shares))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -141,6 +142,18 @@ class Footprint:
         """Per piece of work, the sum over cells of `per_ns` times its time in the cell."""
         ends = per_ns[self._head] * self._head_ns + per_ns[self._tail] * self._tail_ns
         return self._whole_ranges.reduce(per_ns * self.cell_ns, np.add, ends)
+
+    def splitter(self, busy_ns: Floats) -> Callable[[Floats], Floats]:
+        """A function that shares each cell's value by busy time. Work alone gets it exactly."""
+        busy_ns = np.maximum(busy_ns, 1)
+        head, tail = self._head_ns / busy_ns[self._head], self._tail_ns / busy_ns[self._tail]
+        whole = self.cell_ns / busy_ns
+
+        def split(values: Floats) -> Floats:
+            ends = values[self._head] * head + values[self._tail] * tail
+            return self._whole_ranges.reduce(values * whole, np.add, ends)
+
+        return split
 
     def total(self, values: Floats) -> Floats:
         """Per piece of work, the sum of `values` over every cell that it touches."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,8 @@ from sampler.analysis import activity
 from sampler.analysis.intervals import Floats, Footprint, Intervals, Ints, Mask, covered_ns, touched
 from sampler.analysis.transfers import Transfers, uses_sms
 from sampler.model.metric import Kind, Metric
+
+_BATCH_CELLS = 8192
 
 
 class Layout:
@@ -97,6 +99,16 @@ class Layout:
     def per_cell(self, per_sample: Floats) -> Floats:
         return np.add.reduceat(per_sample, self.cell_samples.starts)
 
+    def per_cell_over_time(self, per_ns: Floats) -> Floats:
+        """`per_cell(per_ns * sample_ns)`, in batches whose products stay in the CPU's cache."""
+        sums = np.empty(self.cells.size)
+        for at in range(0, len(sums), _BATCH_CELLS):
+            batch = slice(at, at + _BATCH_CELLS)
+            first, stop = self.cell_samples.take(batch)
+            rows = slice(first[0], stop[-1])
+            np.add.reduceat(per_ns[rows] * self.sample_ns[rows], first - first[0], out=sums[batch])
+        return sums
+
     @cached_property
     def cell_ns(self) -> Floats:
         """Sampled time, which is less than a cell's length if there is a hole in it."""
@@ -116,6 +128,10 @@ class Layout:
     def kernel_busy_ns(self) -> Floats:
         """Per cell, the kernels' times added up."""
         return self.launches.busy_ns()
+
+    @cached_property
+    def split_among_kernels(self) -> Callable[[Floats], Floats]:
+        return self.launches.splitter(self.kernel_busy_ns)
 
     @cached_property
     def kernel_ns(self) -> Floats:

@@ -124,8 +124,9 @@ def _labels(paths: pd.Series[str], level: list[str]) -> Ints:
 
 
 def _measure(attribution: Attribution, rows: Rows, level: list[str]) -> pd.DataFrame:
-    columns = {"gpu_time_ns": rows.time_ns.astype(np.int64), **attribution.columns(rows)}
-    return pd.DataFrame(columns, index=pd.Index(level, dtype=object))
+    table = attribution.columns(rows).set_axis(pd.Index(level, dtype=object))
+    table.insert(0, "gpu_time_ns", rows.time_ns.astype(np.int64))
+    return table
 
 
 def _timed_by_events(data: RecordingData) -> pd.DataFrame:

@@ -24,9 +24,8 @@ class Shares:
         values = layout.values(metric.name)
         if missing is not None:
             values = np.where(missing, 0, values)
-        self.amount = layout.per_cell(
-            values if metric.kind is Kind.AMOUNT else values * layout.sample_ns
-        )
+        add_up = layout.per_cell if metric.kind is Kind.AMOUNT else layout.per_cell_over_time
+        self.amount = add_up(values)
         self.seen = seen_part(layout, missing)
 
     @property
@@ -60,7 +59,8 @@ class Shares:
         """Per pair of transfer and cell."""
         layout, transfers = self.layout, self.layout.transfers
         busy_ns = self._over_cells(self._transfer_busy_ns) + layout.kernel_busy_ns
-        by_time = divide(self.amount, busy_ns, 0)[transfers.cell] * self._transfer_busy_ns
+        part = divide(self._transfer_busy_ns, busy_ns[transfers.cell], 0)
+        by_time = self.amount[transfers.cell] * part
         if not self._is_part:
             by_time = transfers.share(self.metric, by_time, layout.kernel_busy_ns > 0)
         return np.fmin(by_time, self.peak * self._transfer_busy_ns)
@@ -86,11 +86,6 @@ class Shares:
     @cached_property
     def left_over(self) -> Floats:
         return self._offered - self.to_kernels
-
-    @cached_property
-    def per_kernel_ns(self) -> Floats:
-        # A cell without kernels has nothing to share, so any divisor serves.
-        return self.to_kernels / np.maximum(self.layout.kernel_busy_ns, 1)
 
     def surely_caused(self) -> Floats:
         """What the kernels of a cell caused at least, had they no other work beside them."""

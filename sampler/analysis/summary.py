@@ -15,29 +15,31 @@ from sampler.model.metric import Kind
 UNTRACED = "[untraced work]"
 
 
-def summary_table(attribution: Attribution, keys: pd.DataFrame) -> pd.DataFrame:
+def summary_table(
+    attribution: Attribution, keys: pd.DataFrame, durations: pd.Series[int]
+) -> pd.DataFrame:
     """Group the launches by the columns of `keys`. The longest total comes first."""
-    kernels = attribution.data.kernels
-    durations = kernels["end_ns"] - kernels["start_ns"]
     grouped = durations.groupby(
         [keys[key] for key in keys], dropna=False, observed=True, sort=False
     )
     labels = np.asarray(grouped.ngroup(), dtype=np.int64)
     times = durations.groupby(labels).agg(["size", "sum", "mean", "min", "max"])
     times = times.set_axis(["count", "total_ns", "mean_ns", "min_ns", "max_ns"], axis=1)
+    if durations.hasnans:
+        times["total_ns"] = times["total_ns"].mask(times["min_ns"].isna())
     times = times.astype({"count": "Int64", "min_ns": "Int64", "max_ns": "Int64"})
-    table = times.assign(**attribution.columns(attribution.groups(labels, len(times), union=False)))
+    table = times.join(attribution.columns(attribution.groups(labels, len(times), union=False)))
     names = keys.take(np.unique(labels, return_index=True)[1])
     names = names.astype({key: object for key in keys if keys[key].dtype == "category"})
 
     for name, row in _untraced_rows(attribution, list(keys.columns)):
-        table = pd.concat([table, row.reindex(columns=table.columns).astype(table.dtypes)])
+        table = pd.concat([table, row.reindex(columns=table.columns).astype(table.dtypes)]).copy()
         names = pd.concat([names.astype(object), pd.DataFrame([name], dtype=object)])
     single = len(keys.columns) == 1
     table.index = pd.Index(names.iloc[:, 0]) if single else pd.MultiIndex.from_frame(names)
     if {"dram_read_bytes", "dram_write_bytes"} <= attribution.metrics.keys():
         moved = (table["dram_read_bytes"] + table["dram_write_bytes"]).to_numpy()
-        table["dram_gb_per_s"] = divide(moved, table["total_ns"].to_numpy())
+        table["dram_gb_per_s"] = divide(moved, table["total_ns"].to_numpy(np.float64, na_value=0))
     return table.sort_values("total_ns", ascending=False, kind="stable")
 
 
@@ -54,7 +56,7 @@ def outside_table(attribution: Attribution) -> pd.DataFrame:
             values[metric.name] = np.where(counted, tally.amount, np.nan)
         for index, kind in enumerate(("untraced", "idle")):
             if kind == "idle" or outside.time_ns[index]:
-                row = {name: values[name][index] for name in attribution.metrics}
+                row = {name: values[name].iloc[index] for name in attribution.metrics}
                 rows.append({"device": device, "kind": kind, **row})
                 rows[-1]["duration_ns"] = outside.time_ns[index]
     rows += _withheld_rows(attribution, [metric.name for metric in amounts])
@@ -93,7 +95,7 @@ def _untraced_rows(
     found = []
     for group in [[device] for device in devices] if apart else [devices] * bool(devices):
         rows = attribution.outside(group)
-        row = pd.DataFrame({"total_ns": rows.time_ns, **attribution.columns(rows)}).iloc[:1]
+        row = attribution.columns(rows).assign(total_ns=rows.time_ns).iloc[:1]
         name: dict[str, Any] = dict.fromkeys(keys, UNTRACED)
         found.append((name | {"device": group[0]} if apart else name, row))
     return found

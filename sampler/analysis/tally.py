@@ -56,7 +56,11 @@ def estimate(metric: Metric, tallies: list[Tally], time_ns: Floats) -> Estimate:
     if len(tallies) == 2:
         value, close = _ratio(metric, *tallies)
     else:
-        close = _is_close(tally.amount, tally.floor, tally.ceiling, tally.capacity)
+        negligible = NEGLIGIBLE * tally.capacity
+        if metric.step and metric.kind is not Kind.AMOUNT:
+            # A rounded series cannot tell apart values within a step, and half a step of rounding.
+            negligible = np.fmax(negligible, 1.5 * metric.step * tally.seen_ns)
+        close = _is_close(tally.amount, tally.floor, tally.ceiling, negligible)
         if metric.kind is Kind.AMOUNT:
             value = np.where(whole & (time_ns > 0), tally.amount, np.nan)
         else:
@@ -75,10 +79,10 @@ def quality_column(grades: Grades) -> pd.Categorical[str]:
     return pd.Categorical.from_codes(grades, categories=names, ordered=True)
 
 
-def _is_close(value: Floats, floor: Floats, ceiling: Floats, peak: Floats | float) -> Mask:
+def _is_close(value: Floats, floor: Floats, ceiling: Floats, negligible: Floats | float) -> Mask:
     below, above = value - floor, ceiling - value
     near = (below <= TOLERANCE * floor) & (above <= TOLERANCE * value)
-    return near | (np.maximum(below, above) <= NEGLIGIBLE * peak)
+    return near | (np.maximum(below, above) <= negligible)
 
 
 def _ratio(metric: Metric, top: Tally, bottom: Tally) -> tuple[Floats, Mask]:
@@ -88,4 +92,4 @@ def _ratio(metric: Metric, top: Tally, bottom: Tally) -> tuple[Floats, Mask]:
     ceiling = metric.scale * divide(top.ceiling, bottom.floor, np.inf)
     ceiling = np.fmin(np.where(top.ceiling > 0, ceiling, 0), peak)
     # With nothing to divide by, the ratio is surely undefined, which is no fault of the sampling.
-    return value, _is_close(value, floor, ceiling, peak) | (bottom.ceiling == 0)
+    return value, _is_close(value, floor, ceiling, NEGLIGIBLE * peak) | (bottom.ceiling == 0)
