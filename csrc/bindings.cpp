@@ -1,12 +1,13 @@
 // Python's view of the core. Data crosses as whole arrays; sampler/_native.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/device.h"
-#include "core/pm_session.h"
+#include "core/pm_sampler.h"
 #include "core/tracer.h"
 
 namespace nb = nanobind;
@@ -16,6 +17,12 @@ using namespace sampler;
 namespace {
 
 using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <typename Job>
+auto without_gil(Job job) {
+  nb::gil_scoped_release release;
+  return job();
+}
 
 // Python holds this rather than the table, which is never freed.
 struct Library {
@@ -46,20 +53,16 @@ nb::tuple to_arrays(Samples&& samples) {
 }
 
 nb::dict take_trace() {
-  Trace trace;
-  {
-    nb::gil_scoped_release release;
-    trace = tracer::take();
-  }
+  Trace trace = without_gil(tracer::take);
   nb::list names;  // as bytes: a kernel's name need not be UTF-8
   for (const std::string& name : trace.new_names) names.append(nb::bytes(name.data(), name.size()));
-  nb::dict result;
-  result["kernels"] = to_table(std::move(trace.kernels));
-  result["transfers"] = to_table(std::move(trace.transfers));
-  result["calls"] = to_table(std::move(trace.calls));
+  nb::dict tables, result;
+  tables["kernels"] = to_table(std::move(trace.kernels));
+  tables["transfers"] = to_table(std::move(trace.transfers));
+  tables["calls"] = to_table(std::move(trace.calls));
+  result["tables"] = tables;
   result["new_names"] = names;
   result["dropped"] = trace.dropped;
-  result["buffers_requested"] = trace.buffers_requested;
   return result;
 }
 
@@ -96,22 +99,18 @@ void bind_library(nb::module_& m) {
            })
       .def("counter_availability",
            [](const Library& self, int device) {
-             Bytes image;
-             {
-               nb::gil_scoped_release release;
-               image = counter_availability(self.cupti, device);
-             }
+             Bytes image = without_gil([&] { return counter_availability(self.cupti, device); });
              return nb::bytes(image.data(), image.size());
            })
       .def("supported_chips", on_library(supported_chips))
       .def("initialize_profiler", on_library(initialize_profiler), NoGil())
       .def("chip_name", on_library(chip_name), NoGil())
       .def("sampling_obstacles", on_library(sampling_obstacles), NoGil())
-      .def("subscription_taken", on_library(tracer::subscription_taken), NoGil())
+      .def("subscriber", on_library(tracer::subscriber), NoGil())
       .def("enabled_kind_count", on_library(tracer::enabled_kind_count), NoGil())
       .def("start_trace", on_library(tracer::start), NoGil())
       .def("flush_trace", on_library(tracer::flush), "forced"_a, NoGil())
-      .def("stop_trace", on_library(tracer::stop), NoGil());
+      .def("stop_trace", on_library(tracer::stop), "taken_over"_a = false, NoGil());
   m.def("take_trace", take_trace);
 }
 
@@ -154,14 +153,29 @@ void bind_session(nb::module_& m) {
       .def("start", &PmSession::start)
       .def("stop", &PmSession::stop)
       .def("decode", &PmSession::decode)
-      .def("read",
-           [](PmSession& self, size_t count) {
-             Samples samples;
-             self.read(count, samples);
-             return to_arrays(std::move(samples));
-           })
+      .def("read", [](PmSession& self, size_t count) { return to_arrays(self.read(0, count)); })
       .def("clear_image", &PmSession::clear_image)
       .def("close", &PmSession::close);
+}
+
+void bind_sampler(nb::module_& m) {
+  nb::class_<Interruption>(m, "Interruption")
+      .def_ro("cause", &Interruption::cause)
+      .def_ro("last_stamp", &Interruption::last_stamp)
+      .def_ro("stopped", &Interruption::stopped)
+      .def_ro("interval", &Interruption::interval);
+  nb::class_<PmSampler>(m, "PmSampler")
+      .def(nb::init<>())
+      .def("add", &PmSampler::add, nb::keep_alive<1, 2>(), NoGil())
+      .def("start", &PmSampler::start, NoGil())
+      .def("drain", &PmSampler::drain, NoGil())
+      .def("finish", &PmSampler::finish, NoGil())
+      .def("close", &PmSampler::close, NoGil())
+      .def("take", [](PmSampler& self, size_t index) {
+        Harvest harvest = without_gil([&] { return self.take(index); });
+        return nb::make_tuple(to_arrays(std::move(harvest.samples)), harvest.junk,
+                              harvest.interruptions);
+      });
 }
 
 }  // namespace
@@ -172,4 +186,5 @@ NB_MODULE(_native, m) {
   bind_library(m);
   bind_metrics(m);
   bind_session(m);
+  bind_sampler(m);
 }

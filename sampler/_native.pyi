@@ -1,5 +1,15 @@
 """The C++ core in csrc/."""
 
+from typing import TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Starts, ends, and each sample's values one after another.
+Samples: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]
+# The good samples, how many junk ones were dropped, and what interrupted sampling.
+Harvest: TypeAlias = tuple[Samples, int, list[Interruption]]
+
 class CuptiError(Exception):
     """A CUPTI call failed. `args` is (call, code, symbolic name of the code)."""
 
@@ -9,7 +19,17 @@ class Cupti:
     def __init__(self, path: str) -> None: ...
     @property
     def version(self) -> int: ...
+    def timestamp(self) -> int: ...
     def supported_chips(self) -> list[str]: ...
+    def initialize_profiler(self) -> None: ...
+    def chip_name(self, device: int, /) -> str: ...
+    def sampling_obstacles(self, device: int, /) -> list[str]: ...
+    def counter_availability(self, device: int, /) -> bytes: ...
+    def subscriber(self) -> str | None: ...
+    def enabled_kind_count(self) -> int: ...
+    def start_trace(self) -> None: ...
+    def flush_trace(self, forced: bool) -> None: ...
+    def stop_trace(self, taken_over: bool = False) -> None: ...
 
 class MetricHost:
     """NVIDIA's metric database for one chip. Needs no GPU."""
@@ -22,3 +42,62 @@ class MetricHost:
         """Description, hardware unit and dimension."""
     def passes(self, metrics: list[str]) -> int:
         """How many passes these need together. Raises `CuptiError` if one is rejected."""
+
+class CounterSet:
+    """Counters configured together."""
+
+    def __init__(self, host: MetricHost, names: list[str], /) -> None: ...
+
+class SessionConfig:
+    def __init__(
+        self,
+        device: int,
+        interval: int,
+        cycle_trigger: bool,
+        keep_latest: bool,
+        buffer_bytes: int,
+        image_bytes: int,
+        image_samples: int,
+    ) -> None: ...
+
+class Decoded:
+    result: int
+    stop_reason: int
+    overflow: bool
+    samples: int
+
+class PmSession:
+    """The bare calls, on the caller's thread, for the self-test's experiments."""
+
+    capacity: int
+    image_bytes: int
+    def __init__(self, counters: CounterSet, config: SessionConfig, /) -> None: ...
+    def start(self) -> None: ...
+    def stop(self) -> None: ...
+    def decode(self) -> Decoded: ...
+    def read(self, count: int, /) -> Samples: ...
+    def clear_image(self) -> None: ...
+    def close(self) -> None: ...
+
+class Interruption:
+    cause: str
+    last_stamp: int
+    stopped: bool
+    interval: int
+
+class PmSampler:
+    """The thread that samples; see csrc/core/pm_sampler.h."""
+
+    def add(self, counters: CounterSet, config: SessionConfig, adaptive: bool, /) -> int: ...
+    def start(self, index: int, /) -> None: ...
+    def drain(self) -> list[int]: ...
+    def finish(self) -> None: ...
+    def take(self, index: int, /) -> Harvest: ...
+    def close(self) -> None: ...
+
+class Delivery(TypedDict):
+    tables: dict[str, tuple[list[str], NDArray[np.int64]]]  # column names, and a row per record
+    new_names: list[bytes]
+    dropped: int
+
+def take_trace() -> Delivery: ...

@@ -112,6 +112,9 @@ class Cupti {
   SAMPLER_CUPTI_FUNCTIONS(SAMPLER_DECLARE)
 #undef SAMPLER_DECLARE
 
+#if CUPTI_API_VERSION >= 130000
+  const Function<decltype(&cuptiSubscribe_v2)> Subscribe_v2{this, "cuptiSubscribe_v2"};
+#endif
   // From 13.2, so the headers that build this file may not declare it.
   const Function<CUptiResult (*)(CUpti_SubscriberHandle, CUpti_ActivityKind*, uint32_t*, uint32_t*)>
       ActivityGetEnabledKinds{this, "cuptiActivityGetEnabledKinds"};

@@ -21,6 +21,7 @@ MetricHost::MetricHost(const Cupti& cupti, std::string chip, Bytes availability)
 }
 
 MetricHost::~MetricHost() {
+  if (getpid() != owner_) return;  // a forked child makes no CUPTI call
   SAMPLER_PARAMS(params, CUpti_Profiler_Host_Deinitialize_Params, pHostObject);
   params.pHostObject = object_;
   cupti_.ProfilerHostDeinitialize.unchecked(&params);

@@ -1,7 +1,8 @@
 // NVIDIA's metric database: what a chip can count, in how many passes, and what a sample read.
 #pragma once
 
-#include <memory>
+#include <unistd.h>
+
 #include <string>
 #include <tuple>
 #include <vector>
@@ -35,6 +36,7 @@ class MetricHost {
   std::string chip_;
   Bytes availability_;
   CUpti_Profiler_Host_Object* object_;
+  const pid_t owner_ = getpid();
 };
 
 // Counters configured together. CUPTI keeps pointers into this, so it must outlive its sessions.

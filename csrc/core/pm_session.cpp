@@ -92,9 +92,10 @@ Decoded PmSession::decode() {
   return decoded;
 }
 
-void PmSession::read(size_t count, Samples& out) {
+Samples PmSession::read(size_t first, size_t end) {
+  Samples out;
   std::vector<double> values(counters_.size());
-  for (size_t sample = 0; sample < count; ++sample) {
+  for (size_t sample = first; sample < end; ++sample) {
     SAMPLER_PARAMS(params, CUpti_PmSampling_CounterData_GetSampleInfo_Params, endTimestamp);
     params.pPmSamplingObject = object_;
     params.pCounterDataImage = image_.data();
@@ -106,6 +107,7 @@ void PmSession::read(size_t count, Samples& out) {
     out.end.push_back(params.endTimestamp);
     out.values.insert(out.values.end(), values.begin(), values.end());
   }
+  return out;
 }
 
 void PmSession::close() {

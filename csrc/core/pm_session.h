@@ -40,8 +40,8 @@ class PmSession {
   void start();
   void stop();
   Decoded decode();
-  // Appends the first `count` samples of the image to `out`.
-  void read(size_t count, Samples& out);
+  // The samples of the image from `first` up to `end`.
+  Samples read(size_t first, size_t end);
   void clear_image();
   void close();
 

@@ -1,11 +1,11 @@
 #include "core/tracer.h"
 
-#include <atomic>
 #include <cstdlib>
 #include <deque>
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 namespace sampler::tracer {
@@ -113,7 +113,9 @@ struct State {
   std::mutex mutex;
   const Cupti* cupti = nullptr;  // null between recordings, when late buffers are discarded
   Collector collector;
-  std::atomic<size_t> buffers_requested{0};
+  // Another client's buffers come to us too if it was tracing when we registered.
+  std::mutex buffers_mutex;
+  std::unordered_set<uint8_t*> buffers;
   CUpti_ActivityThreadIdType earlier_thread_ids = CUPTI_ACTIVITY_THREAD_ID_TYPE_DEFAULT;
 };
 
@@ -127,10 +129,17 @@ void CUPTIAPI request_buffer(uint8_t** buffer, size_t* size, size_t* max_records
   *buffer = static_cast<uint8_t*>(std::calloc(kBufferBytes, 1));
   *size = *buffer ? kBufferBytes : 0;
   *max_records = 0;
-  ++state().buffers_requested;
+  std::lock_guard lock(state().buffers_mutex);
+  state().buffers.insert(*buffer);
+}
+
+bool release_if_ours(uint8_t* buffer) {
+  std::lock_guard lock(state().buffers_mutex);
+  return state().buffers.erase(buffer);
 }
 
 void CUPTIAPI complete_buffer(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t valid_bytes) {
+  if (!release_if_ours(buffer)) return;
   std::lock_guard lock(state().mutex);
   if (const Cupti* cupti = state().cupti; cupti && valid_bytes) {
     Collector& collector = state().collector;
@@ -170,7 +179,6 @@ void start(const Cupti& cupti) {
     std::lock_guard lock(state().mutex);
     state().cupti = &cupti;
     state().collector = Collector();
-    state().buffers_requested = 0;
   }
   cupti.GetThreadIdType(&state().earlier_thread_ids);
   try {
@@ -190,8 +198,8 @@ void flush(const Cupti& cupti, bool forced) {
   state().collector.trace.dropped += dropped;
 }
 
-void stop(const Cupti& cupti) {
-  disable(cupti);
+void stop(const Cupti& cupti, bool taken_over) {
+  if (!taken_over) disable(cupti);
   // Other threads may have made records since the caller's flush. The next client must not get
   // our buffers.
   cupti.ActivityFlushAll.unchecked(uint32_t{CUPTI_ACTIVITY_FLAG_FLUSH_FORCED});
@@ -201,17 +209,27 @@ void stop(const Cupti& cupti) {
 
 Trace take() {
   std::lock_guard lock(state().mutex);
-  Trace trace = std::exchange(state().collector.trace, {});
-  trace.buffers_requested = state().buffers_requested.exchange(0);
-  return trace;
+  return std::exchange(state().collector.trace, {});
 }
 
-bool subscription_taken(const Cupti& cupti) {
-  CUpti_SubscriberHandle subscriber = nullptr;
+std::optional<std::string> subscriber(const Cupti& cupti) {
+  CUpti_SubscriberHandle handle = nullptr;
   CUpti_CallbackFunc ignore = [](void*, CUpti_CallbackDomain, CUpti_CallbackId, const void*) {};
-  CUptiResult result = cupti.Subscribe.unchecked(&subscriber, ignore, nullptr);
-  if (result == CUPTI_SUCCESS) cupti.Unsubscribe(subscriber);
-  return result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  char holder[256] = "";
+  CUptiResult result = CUPTI_ERROR_API_NOT_IMPLEMENTED;
+#if CUPTI_API_VERSION >= 130000
+  SAMPLER_PARAMS(params, CUpti_SubscriberParams, oldSubscriberSize);
+  params.subscriberName = "sampler";
+  params.oldSubscriberName = holder;
+  params.oldSubscriberSize = sizeof(holder) - 1;
+  result = cupti.Subscribe_v2.unchecked(&handle, ignore, nullptr, &params);
+#endif
+  if (result == CUPTI_ERROR_API_NOT_IMPLEMENTED) {
+    result = cupti.Subscribe.unchecked(&handle, ignore, nullptr);
+  }
+  if (result == CUPTI_SUCCESS) cupti.Unsubscribe(handle);
+  if (result != CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) return std::nullopt;
+  return holder;
 }
 
 int enabled_kind_count(const Cupti& cupti) {

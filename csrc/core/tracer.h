@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,7 +37,6 @@ struct Trace {
   std::vector<CallRecord> calls;
   std::vector<std::string> new_names;  // follow those of the recording's earlier traces
   size_t dropped = 0;                  // by CUPTI
-  size_t buffers_requested = 0;
 };
 
 // Activity tracing is process-wide, so these are functions and not an object.
@@ -45,12 +45,14 @@ namespace tracer {
 void start(const Cupti& cupti);
 // Has CUPTI deliver its buffers; with `forced`, also those that hold unfinished records.
 void flush(const Cupti& cupti, bool forced);
-void stop(const Cupti& cupti);
+// `taken_over` leaves the kinds enabled, for a client that started after us and still runs.
+void stop(const Cupti& cupti, bool taken_over);
 // What was delivered since the last call.
 Trace take();
 
-// Whether another client holds CUPTI's one subscription. It is tried and released at once.
-bool subscription_taken(const Cupti& cupti);
+// Nothing if CUPTI's one subscription is free. Else its holder's name, empty before CUPTI 13.
+// The subscription is tried and released at once: holding it would keep torch.profiler off the GPU.
+std::optional<std::string> subscriber(const Cupti& cupti);
 // How many kinds of activity any client has enabled, or -1 before CUPTI 13.2, which cannot say.
 int enabled_kind_count(const Cupti& cupti);
 

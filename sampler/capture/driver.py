@@ -88,6 +88,11 @@ def current_device() -> int:
     return int(call("cuCtxGetDevice")) if current_context() else 0
 
 
+def has_context(ordinal: int) -> bool:
+    """Whether the device's primary context exists."""
+    return bool(call("cuDevicePrimaryCtxGetState", call("cuDeviceGet", ordinal))[1])
+
+
 def attribute(ordinal: int, name: str) -> int:
     key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(call("cuDeviceGetAttribute", key, call("cuDeviceGet", ordinal)))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
@@ -24,6 +25,8 @@ class Launcher:
         self._cleanup = cleanup
         self.sm_count = driver.attribute(device, "MULTIPROCESSOR_COUNT")
         self.l2_bytes = driver.attribute(device, "L2_CACHE_SIZE")
+        # Large enough that what L2 holds back is a small part of the traffic.
+        self.beyond_l2 = min(max(32 * self.l2_bytes, 256 << 20), 1 << 30)
         ptx = resources.files("sampler.workloads").joinpath("kernels.ptx").read_bytes()
         module = self._own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")
         self._functions = {
@@ -55,6 +58,14 @@ class Launcher:
 
     def empty(self, stream: Any = 0) -> None:
         self._launch("empty", 1, stream, [])
+
+    def capture(self, stream: Any, launches: Callable[[], None]) -> Callable[[], None]:
+        """Capture what `launches` puts on `stream` as a graph. The result replays it."""
+        call("cuStreamBeginCapture", stream, driver.cuda.CUstreamCaptureMode(0))
+        launches()
+        graph = self._own(call("cuStreamEndCapture", stream), "cuGraphDestroy")
+        ready = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
+        return functools.partial(call, "cuGraphLaunch", ready, stream)
 
     def synchronize(self) -> None:
         call("cuCtxSynchronize")

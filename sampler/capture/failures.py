@@ -1,0 +1,93 @@
+"""Turns CUPTI's return codes into errors that give the call, the code and the next step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from sampler import _native
+from sampler.errors import (
+    CounterPermissionError,
+    CountersBusyError,
+    LibraryError,
+    MetricError,
+    SamplerError,
+)
+
+PERMISSION_REMEDY = (
+    "On a host, run as root, or put `options nvidia NVreg_RestrictProfilingToAdminUsers=0` in a "
+    "file in /etc/modprobe.d and reboot. In a container, run as root with `--cap-add SYS_ADMIN`, "
+    "or ask the provider to allow counters. Under WSL, allow them in the NVIDIA Control Panel."
+)
+BUSY_REMEDY = (
+    "Close Nsight or the other sampler, or pause DCGM with `dcgmi profile --pause`, and try again."
+)
+_TIMING_ONLY = "Kernel times need no counters: pass metrics=[]."
+
+# Why a device cannot be sampled, by the names that the native core gives.
+_OBSTACLES = {
+    "architecture": "its architecture has no PM sampling (that began with Turing), or is newer "
+    "than this CUPTI",
+    "sli": "SLI is on",
+    "vgpu": "it is a vGPU",
+    "confidential_compute": "confidential computing is on",
+    "cmp": "it is a mining card",
+    "wsl": "counters are not allowed for WSL in the NVIDIA Control Panel",
+    "mig": "it is a MIG instance",
+    "other": "CUPTI does not support it",
+}
+_OBSTACLE_OF_CODE = {
+    "NOT_SUPPORTED": "other",
+    "INVALID_CHIP_NAME": "architecture",
+    "VIRTUALIZED_DEVICE_NOT_SUPPORTED": "vgpu",
+    "VIRTUALIZED_DEVICE_INSUFFICIENT_PRIVILEGES": "vgpu",
+    "CONFIDENTIAL_COMPUTING_NOT_SUPPORTED": "confidential_compute",
+    "CMP_DEVICE_NOT_SUPPORTED": "cmp",
+    "MIG_DEVICE_NOT_SUPPORTED": "mig",
+    "SLI_DEVICE_NOT_SUPPORTED": "sli",
+    "WSL_DEVICE_NOT_SUPPORTED": "wsl",
+}
+
+
+def cannot_sample(obstacles: list[str], evidence: str) -> MetricError:
+    reasons = " and ".join(_OBSTACLES[name] for name in obstacles)
+    return MetricError(f"This GPU cannot be sampled: {reasons} ({evidence}). {_TIMING_ONLY}")
+
+
+def explain(error: _native.CuptiError) -> SamplerError:
+    call, code, code_name = error.args
+    what = f"{call} returned {code_name}, code {code}"
+    cause = code_name.removeprefix("CUPTI_ERROR_")
+    if cause == "INSUFFICIENT_PRIVILEGES":
+        return CounterPermissionError(
+            f"This process may not read the GPU's counters ({what}). {PERMISSION_REMEDY} "
+            f"{_TIMING_ONLY}"
+        )
+    if cause == "HARDWARE_BUSY" or (cause, call) == ("INVALID_OPERATION", "cuptiPmSamplingEnable"):
+        return CountersBusyError(f"Another tool holds the GPU's counters ({what}). {BUSY_REMEDY}")
+    if cause == "MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED":
+        return CountersBusyError(
+            f"Another profiler holds CUPTI ({what}): ncu, nsys, cuda-gdb, or the profiler of "
+            "PyTorch, JAX or Triton. Use one at a time."
+        )
+    if cause in _OBSTACLE_OF_CODE:
+        return cannot_sample([_OBSTACLE_OF_CODE[cause]], what)
+    if cause == "NOT_INITIALIZED":
+        return LibraryError(
+            f"CUPTI could not start ({what}). It may be newer than the driver, or lack its nvperf "
+            "libraries. `sampler doctor` says which, and what to install."
+        )
+    if cause == "OUT_OF_MEMORY":
+        return LibraryError(f"CUPTI ran out of memory ({what}). Pass a smaller memory_limit.")
+    return LibraryError(
+        f"CUPTI failed ({what}). `sampler doctor` checks the driver, CUPTI and permission, and "
+        "`sampler selftest --json FILE` collects what a bug report needs."
+    )
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except _native.CuptiError as error:
+        raise explain(error) from None

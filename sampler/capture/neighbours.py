@@ -1,0 +1,76 @@
+"""Other users of CUPTI and of the GPU. Frameworks are consulted only if already imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from sampler.capture import driver, locations, telemetry
+from sampler.capture.libraries import Library
+from sampler.errors import CountersBusyError
+from sampler.model.data import Device
+from sampler.model.findings import Finding
+
+TAKEN_OVER = Finding(
+    "other_profiler",
+    "CUPTI's records stopped coming to sampler, so kernels and calls are missing. Another profiler "
+    "(that of PyTorch, JAX or Triton) was probably started inside the block: use one at a time.",
+)
+
+
+def torch_is_profiling() -> bool:
+    return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
+
+
+def other_profiler(library: Library) -> str | None:
+    """The tool that is using CUPTI in this process, as far as can be told."""
+    if torch_is_profiling():
+        return "torch.profiler"
+    unknown = "Another profiler (ncu, nsys, cuda-gdb, or that of PyTorch, JAX or Triton)"
+    if library.cupti.enabled_kind_count() > 0:
+        return unknown
+    holder = library.cupti.subscriber()
+    # PyTorch keeps its subscription after profiling, so there a taken one proves nothing, unless
+    # a tool was injected or is named. CUPTI puts "CUPTI" before the names of its own clients.
+    is_tool = "CUDA_INJECTION64_PATH" in os.environ or (holder and not holder.startswith("CUPTI"))
+    if holder is None or ("torch" in sys.modules and not is_tool):
+        return None
+    return f"{unknown}, named {holder!r}," if holder else unknown
+
+
+def require_sole_use(library: Library) -> None:
+    """CUPTI hands its records to the last client that asks, so starting would rob the other."""
+    if tool := other_profiler(library):
+        raise CountersBusyError(
+            f"{tool} is using CUPTI in this process, and only one tool can at a time. "
+            "Record before or after it, or run without it."
+        )
+
+
+def second_cupti(library: Library) -> list[Finding]:
+    others = [str(path) for path in locations.mapped("libcupti") if path != library.path.resolve()]
+    if not others:
+        return []
+    message = (
+        f"Two copies of CUPTI are loaded, which can lose records or crash: {library}, in use, and "
+        f"{', '.join(others)}. Import PyTorch or JAX before the first recording, and take CUDA "
+        "toolkits out of LD_LIBRARY_PATH."
+    )
+    return [Finding("two_cupti_copies", message)]
+
+
+def other_processes(devices: Sequence[Device]) -> list[Finding]:
+    findings = []
+    for device in devices:
+        pids = telemetry.compute_processes(device)
+        # Counted, because inside a container our own process is listed under another id.
+        ours = os.getpid() in pids or driver.has_context(device.ordinal)
+        if (count := len(pids) - ours) > 0:
+            message = (
+                f"{count} other process{'es have' if count > 1 else ' has'} a context on GPU "
+                f"{device.ordinal}. Counters are device-wide, so any work of theirs is in these "
+                "numbers. See nvidia-smi, and record on a GPU of your own."
+            )
+            findings.append(Finding("other_process", message))
+    return findings

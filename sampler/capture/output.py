@@ -1,0 +1,89 @@
+"""Where a streamed recording goes, and what happens to it when the disk is full."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from sampler.errors import FileFormatError
+from sampler.model import journal, storage
+from sampler.model.data import RecordingData
+from sampler.model.findings import Finding
+
+_READ_AT_ONCE_BYTES = 16 << 20
+
+
+class Output:
+    def __init__(self, path: Path, memory_limit: int) -> None:
+        self._path = path
+        self._journal = journal.Journal(path)
+        self._room = memory_limit
+        self._unwritten: list[RecordingData] = []
+        self._error: OSError | None = None
+        self._discarded = False
+
+    def write(self, part: RecordingData) -> None:
+        """What the disk refuses waits in memory, up to the limit, and is tried again."""
+        if self._unwritten and sum(map(_size, self._unwritten)) > self._room:
+            self._discarded = True
+        else:
+            self._unwritten.append(part)
+        try:
+            while self._unwritten:
+                self._journal.append(self._unwritten[0])
+                del self._unwritten[0]
+        except OSError as error:
+            self._error = error
+
+    def close(
+        self, last: RecordingData
+    ) -> tuple[RecordingData | Callable[[], RecordingData], tuple[Finding, ...]]:
+        """The recording, or for a large one a way to read it later, and its findings so far."""
+        if self._discarded:
+            message = (
+                f"Part of the recording was discarded, because {self._path} could not be written "
+                f"({self._error}) and memory_limit was reached. Free some space and record again."
+            )
+            last = replace(last, findings=(*last.findings, Finding("records_lost", message)))
+        self._room = 1 << 62
+        self.write(last)
+        if not self._unwritten:
+            try:
+                self._journal.close()
+            except OSError as error:
+                self._error = error
+            else:
+                read = functools.partial(_read, self._path, last.origin_ns)
+                small = self._path.stat().st_size <= _READ_AT_ONCE_BYTES
+                return read() if small else read, last.findings
+        message = (
+            f"{self._path} could not be finished ({self._error}). It loads up to its last flush. "
+            "This recording also holds the rest: call save() with a path that has room."
+        )
+        findings = (*last.findings, Finding("unfinished_file", message))
+        return functools.partial(self._salvage, findings), findings
+
+    def _salvage(self, findings: tuple[Finding, ...]) -> RecordingData:
+        try:
+            written = [journal.read(self._path)]
+        except FileFormatError:
+            if not self._unwritten:
+                raise
+            written = []  # not even the first flush fitted
+        return replace(journal.concatenate([*written, *self._unwritten]), findings=findings)
+
+
+def _read(path: Path, origin_ns: int) -> RecordingData:
+    data = storage.read(path)
+    if data.origin_ns != origin_ns:
+        raise FileFormatError(
+            f"{path}: another recording has replaced this one. Give each its own output."
+        )
+    return data
+
+
+def _size(part: RecordingData) -> int:
+    tables = (part.samples, part.kernels, part.transfers, part.calls, part.spans)
+    return sum(int(table.memory_usage().sum()) for table in tables)

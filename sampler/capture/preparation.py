@@ -1,0 +1,72 @@
+"""What a device needs before it can be sampled: a plan, its counters and buffer sizes."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+from sampler import _native
+from sampler.capture import driver, failures, libraries
+from sampler.metrics.planner import Plan, make_plan
+from sampler.model.data import Device
+
+# Turing and GA100 are triggered by SYS clock cycles. That clock varies and cannot be read, so a
+# cycle is taken for a nanosecond. Every sample carries its own true start and end.
+_CYCLE_TRIGGERED = ("TU", "GA100")
+_FEWEST_CYCLES = 20_000
+_BACKLOG_NS = 500_000_000  # how long a stall the buffers should bridge, memory permitting
+_FEWEST_SAMPLES = 256
+_BUFFER_BYTES_PER_SAMPLE = 16 << 10
+
+
+@dataclass(frozen=True)
+class Prepared:
+    device: Device
+    plan: Plan
+    counters: _native.CounterSet
+
+    def interval_for(self, interval_ns: int) -> int:
+        return max(interval_ns, _FEWEST_CYCLES) if self.is_cycle_triggered else interval_ns
+
+    @property
+    def is_cycle_triggered(self) -> bool:
+        return self.device.chip.startswith(_CYCLE_TRIGGERED)
+
+    def config(self, interval_ns: int, memory: int) -> _native.SessionConfig:
+        """Half of `memory` may go to the hardware's buffer, and half to the decoded image."""
+        interval = self.interval_for(interval_ns)
+        samples = max(_FEWEST_SAMPLES, _BACKLOG_NS // interval)
+        whole_mebibytes = max(1, min(memory // 2, samples * _BUFFER_BYTES_PER_SAMPLE) >> 20)
+        return _native.SessionConfig(
+            device=self.device.ordinal,
+            interval=interval,
+            cycle_trigger=self.is_cycle_triggered,
+            keep_latest=False,
+            buffer_bytes=whole_mebibytes << 20,
+            image_bytes=memory // 2,
+            image_samples=samples,
+        )
+
+
+def prepare(ordinal: int, metrics: tuple[str, ...] | None) -> Prepared:
+    """Raises a `SamplerError` that says why, if the device cannot be sampled."""
+    with failures.explained():
+        # Each time, because JAX finalises CUPTI after it profiles.
+        libraries.host_cupti().initialize_profiler()
+        return _prepared(ordinal, metrics)
+
+
+@functools.lru_cache(maxsize=32)
+def _prepared(ordinal: int, metrics: tuple[str, ...] | None) -> Prepared:
+    device, host = _metric_host(ordinal)
+    plan = make_plan(metrics, host, device.chip)
+    return Prepared(device, plan, _native.CounterSet(host, plan.counters))
+
+
+@functools.cache
+def _metric_host(ordinal: int) -> tuple[Device, _native.MetricHost]:
+    cupti = libraries.host_cupti()
+    if obstacles := cupti.sampling_obstacles(ordinal):
+        raise failures.cannot_sample(obstacles, "says cuptiProfilerDeviceSupported")
+    device = replace(driver.describe(ordinal), chip=cupti.chip_name(ordinal))
+    return device, _native.MetricHost(cupti, device.chip, cupti.counter_availability(ordinal))

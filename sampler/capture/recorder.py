@@ -1,0 +1,213 @@
+"""One recording, from arming the hardware to the model's data."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+import sampler
+from sampler.capture import driver, failures, fallback, libraries, neighbours, regions, streams
+from sampler.capture.clock import Clock
+from sampler.capture.housekeeper import Housekeeper
+from sampler.capture.options import Options
+from sampler.capture.output import Output
+from sampler.capture.sampling import Sampling
+from sampler.capture.spans import spans_table
+from sampler.capture.telemetry import Telemetry
+from sampler.capture.trace import Trace
+from sampler.model.data import RecordingData
+from sampler.model.findings import Finding
+
+Source = RecordingData | Callable[[], RecordingData]
+
+
+class Recorder:
+    """Making one starts the recording. If that fails, all that was claimed is released."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._order = fallback.enable_order()
+        driver.initialize()
+        ordinals = options.devices or (driver.current_device(),)
+        for ordinal in ordinals:
+            driver.require_device(ordinal)
+        self._library = libraries.load()
+        self._cupti = self._library.cupti
+        neighbours.require_sole_use(self._library)
+
+        self._devices = {ordinal: driver.describe(ordinal) for ordinal in ordinals}
+        self._telemetry = Telemetry(list(self._devices.values()))
+        self._sampling = Sampling(ordinals, options)
+        self._findings = neighbours.second_cupti(self._library)
+        self._thread = threading.get_native_id()
+        self._own_calls_after: tuple[int, int] | None = None  # the stopping thread, and when
+        self._events: streams.EventTimer | None = None
+        self._output: Output | None = None
+        self._is_tracing = False
+        if options.sync:
+            streams.wait_for_gpu()
+        with contextlib.ExitStack() as claimed, failures.explained():
+            self._start(claimed)
+            self._claimed = claimed.pop_all()
+
+    def stop(self, wait: bool = True) -> tuple[Source, tuple[Finding, ...]]:
+        """The data, or a way to read it, and capture's findings. Always frees the device.
+
+        `interruption` holds a Ctrl-C that came while this waited for the GPU.
+        """
+        self._own_calls_after = (threading.get_native_id(), self._clock.now())
+        self.interruption: KeyboardInterrupt | None = None
+        with self._claimed, failures.explained():
+            try:
+                if wait:
+                    self._await_the_work()
+            except KeyboardInterrupt as interruption:
+                self.interruption = interruption
+            self._sampling.finish()
+            self._housekeeper.end()
+            self._receive(forced=True)
+            last = self._part(final=True)
+        return self._output.close(last) if self._output else (last, last.findings)
+
+    def _start(self, claimed: contextlib.ExitStack) -> None:
+        # Released in reverse: tracing must end before sampling is disabled, whichever began first.
+        claimed.callback(self._sampling.close)
+        claimed.callback(self._stop_tracing)
+        if self._order == fallback.TRACING_FIRST:
+            self._start_tracing()
+        self._sampling.arm()
+        if self._order == fallback.SAMPLING_FIRST:
+            self._start_tracing()
+
+        self._clock = Clock()
+        self._trace = Trace(self._clock)
+        self._sampling.start(self._clock)
+        self._note_other_processes()
+        if fallback.wants_events() and driver.current_context() and not streams.is_capturing():
+            self._events = streams.EventTimer()
+            claimed.callback(self._events.close)
+        if self._options.output:
+            self._output = Output(self._options.output, self._options.memory_limit)
+        self._log = regions.Log(self._events.mark if self._events else None)
+        claimed.callback(regions.log_to, None)
+        regions.log_to(self._log)
+
+        self._housekeeper = Housekeeper(self._clock, self._telemetry, self._flush)
+        claimed.callback(self._housekeeper.end)
+        self._housekeeper.begin()
+        self._block_start_ns = self._clock.now()
+
+    def _start_tracing(self) -> None:
+        self._cupti.start_trace()
+        self._is_tracing = True
+
+    def _stop_tracing(self) -> None:
+        if self._is_tracing:
+            self._cupti.stop_trace(taken_over=neighbours.torch_is_profiling())
+
+    def _await_the_work(self) -> None:
+        if self._options.sync:
+            try:
+                streams.wait_for_gpu()
+            except driver.DriverError as error:
+                message = f"The GPU's work did not finish, so some of it is missing. {error}"
+                self._findings.append(Finding("device_error", message))
+        self._sampling.cover_the_present()
+
+    def _receive(self, forced: bool) -> None:
+        self._cupti.flush_trace(forced)
+        self._trace.receive(self._housekeeper.native_id or 0)
+
+    def _flush(self) -> None:
+        """Runs on the housekeeper's thread."""
+        # Fetched before the anchor, so that each sample lies between two anchors.
+        if self._output:
+            self._sampling.fetch()
+        self._clock.anchor()
+        if self._output:
+            self._receive(forced=False)
+            if self._clock.is_ready:
+                self._output.write(self._part(final=False))
+
+    def _part(self, final: bool) -> RecordingData:
+        """The rows since the last part, and the description of the recording so far."""
+        if final:
+            self._sampling.fetch()
+        origin = self._clock.origin_ns
+        samples = self._sampling.take()
+        kernels, transfers, calls = self._trace.take()
+        self._devices |= {stream.device.ordinal: stream.device for stream in self._sampling.working}
+        for ordinal in {*kernels["device"].unique(), *transfers["device"].unique()}:
+            if ordinal not in self._devices and ordinal < driver.device_count():
+                self._devices[int(ordinal)] = driver.describe(int(ordinal))
+        # CUDA events stand in only for kernel records that never came.
+        events = self._events if final and not self._trace.kernel_count else None
+        if final:
+            self._conclude()
+        return RecordingData(
+            source="live",
+            origin_ns=origin,
+            devices=tuple(device for _, device in sorted(self._devices.items())),
+            metrics=self._sampling.metrics,
+            samples=samples,
+            kernels=kernels,
+            transfers=transfers,
+            calls=self._without_own(calls),
+            spans=spans_table(self._log.take(), origin, events),
+            telemetry=self._telemetry.take(origin),
+            findings=(
+                *self._sampling.findings(),
+                *self._trace.findings(),
+                *self._clock.findings(),
+                *self._telemetry.findings(),
+                *self._findings,
+            ),
+            recording_thread=self._thread,
+            info=self._info(),
+        )
+
+    def _without_own(self, calls: pd.DataFrame) -> pd.DataFrame:
+        own = (calls["thread"] == self._thread) & (calls["end_ns"] < self._block_start_ns)
+        if self._own_calls_after:
+            thread, time_ns = self._own_calls_after
+            own |= (calls["thread"] == thread) & (calls["start_ns"] > time_ns)
+        return calls[~own].reset_index(drop=True)
+
+    def _conclude(self) -> None:
+        self._note_other_processes()
+        if error := self._housekeeper.error:
+            message = (
+                f"Telemetry and flushing ended early, on {error!r}. Please report this, with the "
+                "output of `sampler doctor`."
+            )
+            self._findings.append(Finding("recorder_error", message))
+        if self._clock.missing_anchors and not self._trace.lost["dropped"]:
+            self._findings.append(neighbours.TAKEN_OVER)
+        elif self._trace.kernel_count:
+            fallback.note_kernel_records()
+        elif self._trace.kernels_went_missing:
+            finding = fallback.note_missing_kernel_records(self._order, bool(self._events))
+            self._findings.append(finding)
+
+    def _note_other_processes(self) -> None:
+        if not any(finding.code == "other_process" for finding in self._findings):
+            sampled = [stream.device for stream in self._sampling.working]
+            self._findings += neighbours.other_processes(sampled)
+
+    def _info(self) -> dict[str, Any]:
+        driver_release = libraries.driver_release() or (0, 0)
+        return self._sampling.info() | {
+            "sampler_version": sampler.__version__,
+            "cupti_version": "{}.{}".format(*self._library.release),
+            "cupti_path": str(self._library.path),
+            "driver_cuda_version": "{}.{}".format(*driver_release),
+            "enable_order": self._order,
+            "cupti_clock": "converted" if self._clock.is_foreign else "unix",
+            "block_start_ns": self._block_start_ns,
+            "block_end_ns": self._own_calls_after[1] if self._own_calls_after else None,
+            "lost_records": {cause: count for cause, count in self._trace.lost.items() if count},
+        }

@@ -1,0 +1,156 @@
+"""From one device's raw samples to rows of the model, and what went wrong on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sampler import _native
+from sampler.capture.clock import Clock
+from sampler.capture.preparation import Prepared
+from sampler.metrics.derive import derive
+from sampler.metrics.portable import DURATION
+from sampler.model.findings import Finding
+from sampler.model.metric import Metric
+from sampler.units import format_duration
+
+_SCALE_TOLERANCE = 0.02
+_CAUSES = {
+    "overflow": "the hardware buffer overflowed",
+    "image_full": "samples came faster than they were read",
+    "backlog": "the host was falling behind",
+}
+
+
+class SampleStream:
+    def __init__(
+        self,
+        prepared: Prepared,
+        interval_ns: int,
+        clock: Clock,
+        source: Callable[[], _native.Harvest],
+    ) -> None:
+        self.prepared = prepared
+        self.device = prepared.device
+        self.metrics: dict[str, Metric] = {}
+        self.interval_ns = prepared.interval_for(interval_ns)
+        self.arrived = 0
+        self.junk = 0
+        self._first_interval_ns = self.interval_ns
+        self._clock = clock
+        self._source = source
+        self._fetched: list[_native.Harvest] = []
+        self._misplaced = 0
+        self._last_end: int | None = None
+        self._scale = 1.0
+        self._interruptions: list[tuple[_native.Interruption, int]] = []
+
+    def fetch(self) -> None:
+        harvest = self._source()
+        self.arrived += len(harvest[0][0])
+        self._fetched.append(harvest)
+
+    def take(self) -> list[pd.DataFrame]:
+        fetched, self._fetched = self._fetched, []
+        return [self._convert(harvest) for harvest in fetched]
+
+    def _convert(self, harvest: _native.Harvest) -> pd.DataFrame:
+        (start, end, values), junk, interruptions = harvest
+        plan = self.prepared.plan
+        values = values.reshape(len(start), len(plan.counters))
+        start, end = self._clock.convert(start), self._clock.convert(end)
+        placed = self._clock.holds(start) & self._clock.holds(end)
+        start, end, values = start[placed], end[placed], values[placed]
+        start, in_order = self._without_overlap(start, end)
+        start, end, values = start[in_order], end[in_order], values[in_order]
+        self._misplaced += len(placed) - len(start)
+        self.junk += junk
+        for interruption in interruptions:
+            self._note(interruption)
+
+        counters = dict(zip(plan.counters, values.T, strict=True))
+        self._check_scale(end - start, counters.get(DURATION))
+        derived = derive(counters, end - start, self.device, wanted=plan.metrics)
+        self.metrics, self.device = derived.metrics, replace(self.device, peaks=derived.peaks)
+        times = {"start_ns": start, "end_ns": end, "device": self.device.ordinal}
+        return pd.DataFrame(times | derived.columns)
+
+    def findings(self) -> list[Finding]:
+        where = f"GPU {self.device.ordinal}"
+        findings = [
+            Finding("samples_lost", f"{where}: {problem}")
+            for problem in (self._holes(), self._stop(), self._strays())
+            if problem
+        ]
+        if self.interval_ns != self._first_interval_ns:
+            message = (
+                f"{where}: the host could not keep up with a sample every "
+                f"{format_duration(self._first_interval_ns)}, so the interval was raised to "
+                f"{format_duration(self.interval_ns)}. Pass that as interval= to avoid the change."
+            )
+            findings.append(Finding("interval_coarsened", message))
+        if abs(self._scale - 1) > _SCALE_TOLERANCE:
+            message = (
+                f"{where}: samples last {self._scale:.3g} times as long by their stamps as by the "
+                "GPU's own timer, so durations are off. Record in a process that has run no other "
+                "profiler, and run `sampler selftest`."
+            )
+            findings.append(Finding("clock_mismatch", message))
+        return findings
+
+    def _without_overlap(self, start: Any, end: Any) -> tuple[Any, Any]:
+        """Each decode converts GPU time afresh, so neighbours can overlap by a hair."""
+        first = np.iinfo(np.int64).min if self._last_end is None else self._last_end
+        reached = np.maximum.accumulate(np.append(first, end))
+        self._last_end = int(reached[-1])
+        trimmed = np.maximum(start, reached[:-1])
+        return trimmed, 2 * (end - trimmed) > end - start
+
+    def _check_scale(self, stamped: Any, timed: Any) -> None:
+        if timed is not None and (usable := timed > 0).any():
+            scale = float(np.median(stamped[usable] / timed[usable]))
+            self._scale = max(self._scale, scale, key=lambda each: abs(each - 1))
+
+    def _note(self, interruption: _native.Interruption) -> None:
+        at = self._clock.convert(np.array([interruption.last_stamp]))
+        self._interruptions.append((interruption, int(at[0]) if self._clock.holds(at)[0] else 0))
+        if not interruption.stopped:
+            self.interval_ns = interruption.interval
+
+    def _holes(self) -> str | None:
+        holes = [(each, at) for each, at in self._interruptions if not each.stopped]
+        if not holes:
+            return None
+        first, at = holes[0]
+        return (
+            f"the samples have {len(holes)} hole{'s' * (len(holes) > 1)}, from "
+            f"{format_duration(at)} on, where {_CAUSES.get(first.cause, first.cause)}. Kernels "
+            "that ran in one have no totals. Use a coarser interval or a larger memory_limit."
+        )
+
+    def _stop(self) -> str | None:
+        for each, at in self._interruptions:
+            if each.stopped:
+                advice = (
+                    f'interval="{format_duration(each.interval)}" would have lasted.'
+                    if each.interval
+                    else "Run `sampler selftest`."
+                )
+                return (
+                    f"sampling stopped at {format_duration(at)}, because "
+                    f"{_CAUSES.get(each.cause, each.cause)}. Later kernels have times but no "
+                    f"counters. {advice}"
+                )
+        return None
+
+    def _strays(self) -> str | None:
+        if self._misplaced:
+            return (
+                f"{self._misplaced:,} samples were stamped outside the recording or out of order, "
+                "and were dropped. Start no other profiler inside the block."
+            )
+        return None if self.arrived else "no sample arrived. Run `sampler selftest`."

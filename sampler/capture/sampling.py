@@ -1,0 +1,143 @@
+"""The counters of one recording, on all of its devices."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sampler import _native
+from sampler.capture import failures
+from sampler.capture.clock import Clock
+from sampler.capture.options import AUTO_INTERVAL_NS, Options
+from sampler.capture.preparation import Prepared, prepare
+from sampler.capture.sample_stream import SampleStream
+from sampler.errors import SamplerError
+from sampler.metrics.catalogue import describe
+from sampler.metrics.portable import PORTABLE, Tier
+from sampler.model import tables
+from sampler.model.findings import Finding
+from sampler.model.metric import Metric
+
+_SHARE_OF_MEMORY = 0.75  # the rest is for activity buffers and CUPTI's own needs
+_PATIENCE_S = 0.25
+
+
+class Sampling:
+    """A device that refuses is noted and left out, unless metrics were asked for by name."""
+
+    def __init__(self, ordinals: Sequence[int], options: Options) -> None:
+        self.working: list[SampleStream] = []
+        self._options = options
+        self._refusals: dict[int, str] = {}
+        self._sampler: _native.PmSampler | None = None
+        self._prepared: list[Prepared] = []
+        self._armed: dict[int, Prepared] = {}  # by the native sampler's index
+        self._interval_ns = options.interval_ns or AUTO_INTERVAL_NS
+        for ordinal in ordinals if options.metrics != () else ():
+            with self._unless_refused(ordinal):
+                self._prepared.append(prepare(ordinal, options.metrics))
+
+    def arm(self) -> None:
+        if not self._prepared:
+            return
+        self._sampler = _native.PmSampler()
+        memory = int(self._options.memory_limit * _SHARE_OF_MEMORY) // len(self._prepared)
+        adaptive = self._options.interval_ns is None
+        for prepared in self._prepared:
+            config = prepared.config(self._interval_ns, memory)
+            with self._unless_refused(prepared.device.ordinal):
+                self._armed[self._sampler.add(prepared.counters, config, adaptive)] = prepared
+
+    def start(self, clock: Clock) -> None:
+        if not self._sampler:
+            return
+        for index, prepared in self._armed.items():
+            with self._unless_refused(prepared.device.ordinal):
+                self._sampler.start(index)
+                fetch = functools.partial(self._sampler.take, index)
+                self.working.append(SampleStream(prepared, self._interval_ns, clock, fetch))
+        self._await_samples(1)  # the first is junk, and good ones begin where it ends
+
+    def cover_the_present(self) -> None:
+        """Wait until the samples reach beyond this moment."""
+        self._await_samples(2)
+
+    def finish(self) -> None:
+        if self._sampler:
+            self._sampler.finish()
+
+    def close(self) -> None:
+        if self._sampler:
+            self._sampler.close()
+
+    def fetch(self) -> None:
+        for stream in self.working:
+            stream.fetch()
+
+    def take(self) -> pd.DataFrame:
+        """The samples fetched since the last call, with a column for each of `metrics`."""
+        frames = [frame for stream in self.working for frame in stream.take()]
+        joined = pd.concat(frames, ignore_index=True) if frames else tables.SAMPLES.empty()
+        absent = {name: np.nan for name in self.metrics if name not in joined}
+        return tables.SAMPLES.frame(joined.assign(**absent))
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        if self._refusals and not self.working:
+            defaults = (name for name, entry in PORTABLE.items() if entry.tier != Tier.ON_REQUEST)
+            return {name: describe(name) for name in defaults}
+        merged: dict[str, Metric] = {}
+        for stream in self.working:
+            for name, metric in stream.metrics.items():
+                # On unlike GPUs, keep the description that carries a caveat.
+                if name not in merged or metric.stand_in:
+                    merged[name] = metric
+        return merged
+
+    def findings(self) -> list[Finding]:
+        refusals = [
+            Finding("counters_unavailable", f"GPU {ordinal} has kernel times only. {error}")
+            for ordinal, error in self._refusals.items()
+        ]
+        return refusals + [finding for stream in self.working for finding in stream.findings()]
+
+    def info(self) -> dict[str, Any]:
+        plans = [stream.prepared.plan for stream in self.working]
+        unavailable = {name: why for plan in plans for name, why in plan.unavailable.items()}
+        if self._refusals and not self.working:
+            unavailable = dict.fromkeys(self.metrics, "the counters could not be read")
+        return {
+            "interval_ns": max((stream.interval_ns for stream in self.working), default=None),
+            "counters": sorted({name for plan in plans for name in plan.counters}),
+            "unavailable": unavailable,
+            "junk_samples": sum(stream.junk for stream in self.working),
+        }
+
+    @contextlib.contextmanager
+    def _unless_refused(self, ordinal: int) -> Iterator[None]:
+        try:
+            with failures.explained():
+                yield
+        except SamplerError as error:
+            if self._options.metrics is not None:
+                raise
+            self._refusals[ordinal] = str(error)
+
+    def _await_samples(self, count: int) -> None:
+        """Counted rather than timed: a cycle trigger or an idle GPU stretches the interval."""
+        if not (self._sampler and self.working):
+            return
+        interval_s = max(stream.interval_ns for stream in self.working) / 1e9
+        targets = [seen + count for seen in self._sampler.drain()]
+        deadline = time.monotonic() + _PATIENCE_S + 4 * count * interval_s
+        while time.monotonic() < deadline:
+            time.sleep(min(interval_s, 0.01))
+            progress = zip(self._sampler.drain(), targets, strict=True)
+            if all(seen < 0 or seen >= target for seen, target in progress):
+                return

@@ -1,0 +1,192 @@
+"""`record`, `start`, `stop` and `last`: the process's one recording at a time."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar, overload
+
+from sampler.capture import options
+from sampler.capture.recorder import Recorder, Source
+from sampler.errors import UsageError
+from sampler.model.data import RecordingData
+from sampler.model.findings import Finding, warn_about
+from sampler.recording import Recording
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Result:
+    """The source of a `Recording`, which exists before its data does."""
+
+    source: Source | None = None
+
+    def __call__(self) -> RecordingData:
+        if self.source is None:
+            raise UsageError(
+                "This recording has no tables until it has stopped. Read them after the `with` "
+                "block, or after sampler.stop(), in the process that started it."
+            )
+        return self.source() if callable(self.source) else self.source
+
+
+class _Run:
+    def __init__(self, chosen: options.Options) -> None:
+        self.recorder = Recorder(chosen)
+        self.result = _Result()
+        self.recording = Recording(self.result)
+
+
+_lock = threading.RLock()
+_running: _Run | None = None
+_last: Recording | None = None
+
+
+class Session:
+    """What `record` returns: a context manager that gives a `Recording`, and a decorator."""
+
+    def __init__(self, chosen: options.Options) -> None:
+        self._options = chosen
+
+    def __enter__(self) -> Recording:
+        self._run = _begin(self._options)
+        return self._run.recording
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # After Ctrl-C the GPU's work may never end.
+        findings = _end(self._run, wait=not isinstance(error, KeyboardInterrupt))
+        try:
+            warn_about(findings, stacklevel=2)
+        except Warning:
+            if error is None:  # with warnings as errors, the block's own exception still wins
+                raise
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def recorded(*args: P.args, **kwargs: P.kwargs) -> R:
+            with Session(self._options):
+                return function(*args, **kwargs)
+
+        return recorded
+
+
+@overload
+def record(metrics: Callable[P, R], /) -> Callable[P, R]: ...
+@overload
+def record(
+    metrics: Iterable[str] | None = None,
+    interval: str | timedelta = "auto",
+    device: int | Iterable[int] | None = None,
+    sync: bool = True,
+    *,
+    memory_limit: str | int = "256MiB",
+    output: str | os.PathLike[str] | None = None,
+) -> Session: ...
+def record(
+    metrics: Any = None,
+    interval: str | timedelta = "auto",
+    device: int | Iterable[int] | None = None,
+    sync: bool = True,
+    *,
+    memory_limit: str | int = "256MiB",
+    output: str | os.PathLike[str] | None = None,
+) -> Any:
+    """Record the GPU work of a `with` block, or of each call of a decorated function.
+
+    Args:
+        metrics: Portable or NVIDIA names that fit one pass. None is the default set, and falls
+            back to kernel times with a warning if counters are refused. [] is times alone.
+        interval: The time between samples, such as "10us". "auto" starts at 100 µs, and
+            coarsens if the host cannot keep up.
+        device: The CUDA ordinal to sample, or several. None is this thread's device, or 0.
+        sync: Wait for outstanding GPU work at both ends.
+        memory_limit: The most that the working buffers may take.
+        output: A `.sampler` file to stream to, so that memory stays flat.
+    """
+    if callable(metrics):
+        return record()(metrics)
+    return Session(options.parse(metrics, interval, device, sync, memory_limit, output))
+
+
+def start(
+    metrics: Iterable[str] | None = None,
+    interval: str | timedelta = "auto",
+    device: int | Iterable[int] | None = None,
+    sync: bool = True,
+    *,
+    memory_limit: str | int = "256MiB",
+    output: str | os.PathLike[str] | None = None,
+) -> None:
+    """Start a recording that `stop` ends. The arguments are those of `record`."""
+    _begin(options.parse(metrics, interval, device, sync, memory_limit, output))
+
+
+def stop() -> Recording:
+    """End the running recording and return it."""
+    run = _running
+    if run is None:
+        raise UsageError("No recording is running in this process. Call sampler.start() first.")
+    warn_about(_end(run, wait=True), stacklevel=2)
+    return run.recording
+
+
+def last() -> Recording:
+    """The newest finished recording."""
+    if _last is None:
+        raise UsageError("No recording has finished yet. Use `with sampler.record():` first.")
+    return _last
+
+
+def _begin(chosen: options.Options) -> _Run:
+    global _running
+    with _lock:
+        if _running is not None:
+            raise UsageError(
+                "A recording is already running in this process, and there can be only one. "
+                "Use sampler.region() to mark parts of it, or sampler.stop() to end it."
+            )
+        _running = _Run(chosen)
+        # Registered anew, so that it runs before the exit handlers of whatever was imported since.
+        atexit.register(_end_at_exit)
+        return _running
+
+
+def _end(run: _Run, wait: bool) -> Iterable[Finding]:
+    global _running, _last
+    with _lock:
+        if run is not _running:
+            return ()  # stop() has ended it, or this is a forked child
+        try:
+            run.result.source, findings = run.recorder.stop(wait)
+        finally:
+            _running = None
+            atexit.unregister(_end_at_exit)
+        _last = run.recording
+    if run.recorder.interruption:
+        raise run.recorder.interruption
+    # A large streamed recording stays on disk, and unanalysed, until it is asked for.
+    return findings if callable(run.result.source) else run.recording.findings
+
+
+def _end_at_exit() -> None:
+    if _running:
+        _end(_running, wait=False)
+
+
+def _forget_in_child() -> None:
+    global _lock, _running
+    _lock, _running = threading.RLock(), None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

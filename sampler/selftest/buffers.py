@@ -1,0 +1,145 @@
+"""How do CUPTI's buffers behave, what do they cost, and does the recorder keep up?"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sampler import _native
+from sampler.capture import driver
+from sampler.capture.options import AUTO_INTERVAL_NS
+from sampler.capture.preparation import prepare
+from sampler.live import record
+from sampler.selftest.checks import Check, judged, messages, noted, require_sound, within
+from sampler.units import format_duration
+from sampler.workloads.launcher import launcher
+
+T = TypeVar("T")
+_MIB = 1 << 20
+
+
+class Probe:
+    """A bare session that logs what each call took and returned."""
+
+    def __init__(
+        self,
+        device: int,
+        interval_ns: int,
+        samples: int,
+        buffer_bytes: int,
+        keep_latest: bool = False,
+    ) -> None:
+        driver.initialize()
+        prepared = prepare(device, None)
+        self.log: list[dict[str, Any]] = []
+        config = _native.SessionConfig(
+            device=device,
+            interval=prepared.interval_for(interval_ns),
+            cycle_trigger=prepared.is_cycle_triggered,
+            keep_latest=keep_latest and not prepared.device.chip.startswith("TU"),
+            buffer_bytes=buffer_bytes,
+            image_bytes=256 * _MIB,
+            image_samples=samples,
+        )
+        self.session = self.timed("arm", lambda: _native.PmSession(prepared.counters, config))
+
+    def timed(self, name: str, step: Callable[[], T]) -> T:
+        began = time.perf_counter_ns()
+        result = step()
+        self.log.append({"call": name, "ns": time.perf_counter_ns() - began})
+        return result
+
+    def sample_for(self, seconds: float) -> dict[str, Any]:
+        self.timed("start", self.session.start)
+        return self.drain_after(seconds)
+
+    def drain_after(self, seconds: float) -> dict[str, Any]:
+        time.sleep(seconds)
+        decoded = self.timed("decode", self.session.decode)
+        entry = self.log[-1]
+        start, end, _ = self.timed("read", lambda: self.session.read(decoded.samples))
+        good = (start > 0) & (end > start)
+        lengths = (end - start)[good][1:]
+        entry |= {
+            "result": decoded.result,
+            "stop_reason": decoded.stop_reason,
+            "overflow": decoded.overflow,
+            "samples": decoded.samples,
+            "good": int(good.sum()),
+            "sample_cost_ns": (entry["ns"] + self.log[-1]["ns"]) / max(decoded.samples, 1),
+            "lengths_ns": np.percentile(lengths, [0, 50, 100]).tolist() if len(lengths) else [],
+            "first_and_last": np.column_stack([start, end])[[0, -1] * bool(len(start))].tolist(),
+        }
+        self.timed("clear", self.session.clear_image)
+        return entry
+
+    def close(self) -> None:
+        self.timed("stop", self.session.stop)
+        self.timed("disable", self.session.close)
+
+
+def continuity(device: int) -> Iterator[Check]:
+    """The buffers are made small, so that they are reused many times over."""
+    with launcher(device) as gpu, record(interval="200us", memory_limit="24MiB") as recording:
+        for _ in range(10):
+            gpu.spin(1_000_000)
+            time.sleep(0.1)
+    require_sound(recording, "samples_lost", "clock_mismatch", "no_kernel_records", "records_lost")
+    samples = recording.samples
+    gaps = samples["start_ns"].to_numpy()[1:] - samples["end_ns"].to_numpy()[:-1]
+    lost = messages(recording, "samples_lost")
+    holes = int(np.count_nonzero(gaps > 1000))
+    raw = {"findings": lost, "largest_gaps_ns": np.sort(gaps)[-5:].tolist()}
+    yield judged("samples lost", f"{holes} holes", "0 holes", not (holes or lost), raw)
+
+
+def exhaustion(device: int) -> Iterator[Check]:
+    for name, samples, buffer_bytes in (("full image", 50, 64 * _MIB), ("overflow", 2000, _MIB)):
+        for keep_latest in (False, True):
+            with contextlib.closing(
+                Probe(device, 100_000, samples, buffer_bytes, keep_latest)
+            ) as probe:
+                first = probe.sample_for(0.08)
+                later = [probe.drain_after(0.001)["good"] for _ in range(3)]
+            measured = f"code {first['result']}, reason {first['stop_reason']}, then {later} good"
+            if keep_latest:
+                yield noted(f"{name}, keeping the latest", measured, probe.log)
+            else:
+                seen = first["result"] or first["overflow"] or first["stop_reason"] == 1
+                yield judged(f"{name} is noticed", measured, "a code or reason 1", seen, probe.log)
+        with contextlib.closing(Probe(device, 100_000, 2000, 32 * _MIB)) as probe:
+            good = probe.sample_for(0.01)["good"]
+        yield judged(f"samples after {name} and a rebuild", good, "some", good > 1, probe.log)
+
+
+def restart(device: int) -> Iterator[Check]:
+    counts = []
+    with contextlib.closing(Probe(device, 100_000, 1000, 16 * _MIB)) as probe:
+        for _ in range(10):
+            counts.append(probe.sample_for(0.003)["good"])
+            probe.timed("stop", probe.session.stop)
+            probe.drain_after(0)
+    yield noted("Start after Stop, fewest samples", min(counts), probe.log)
+
+
+def costs(device: int) -> Iterator[Check]:
+    for mebibytes in (8, 64, 512):
+        with contextlib.closing(Probe(device, 100_000, 256, mebibytes * _MIB)) as probe:
+            probe.timed("start", probe.session.start)
+        total = format_duration(sum(entry["ns"] for entry in probe.log))
+        yield noted(f"arm and release, {mebibytes} MiB buffer", total, probe.log)
+    for interval_ns in (1_000, 10_000, AUTO_INTERVAL_NS, 1_000_000):
+        with contextlib.closing(Probe(device, interval_ns, 4000, 128 * _MIB)) as probe:
+            drained = probe.sample_for(interval_ns * 2e-7)
+            size = probe.session.image_bytes // probe.session.capacity
+        lengths = "/".join(map(format_duration, drained["lengths_ns"])) or "none"
+        name = f"least/median/most length at {format_duration(interval_ns)}"
+        yield noted(name, lengths, probe.log)
+        if interval_ns == AUTO_INTERVAL_NS:
+            yield noted("image bytes per sample", size)
+            cost_us = drained["sample_cost_ns"] / 1e3
+            yield within("host time per sample", cost_us, 0, AUTO_INTERVAL_NS / 1e3, " µs")

@@ -1,0 +1,88 @@
+"""Is recording safe to repeat, and beside graphs, forks and exits?"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from sampler.live import record
+from sampler.selftest.checks import Check, Unclear, judged, messages, noted, require_sound, within
+from sampler.units import format_duration
+from sampler.workloads.launcher import launcher
+
+_REPEATS = 50
+_EXIT_IN_MID_RECORDING = "import sampler, sys; sampler.start(device={}); sys.exit(7)"
+
+
+def repetition(device: int) -> Iterator[Check]:
+    counts, seconds, memory = [], [], []
+    with launcher(device) as gpu:
+        for _ in range(_REPEATS):
+            began = time.perf_counter()
+            with record(interval="1ms") as recording:
+                for _ in range(3):
+                    gpu.empty()
+            seconds.append(time.perf_counter() - began)
+            counts.append((len(recording.data.kernels), len(recording.data.samples)))
+            memory.append(_resident_bytes())
+            if len(counts) == 1:
+                require_sound(recording)
+    whole = sum(kernels == 3 and samples > 0 for kernels, samples in counts)
+    yield judged("whole recordings in a row", whole, _REPEATS, whole == _REPEATS, counts)
+    growth = np.median(memory[-10:]) - np.median(memory[10:20])
+    yield judged(
+        "memory growth over 30",
+        f"{growth / 2**20:.1f} MiB",
+        "under 30 MiB",
+        growth < 30 << 20,
+        memory,
+    )
+    first, later = (format_duration(s * 1e9) for s in (seconds[0], float(np.median(seconds))))
+    yield noted("time for a first, and a later, recording", f"{first}, {later}", seconds)
+
+
+def graphs(device: int) -> Iterator[Check]:
+    with launcher(device) as gpu:
+        stream = gpu.stream()
+
+        def three_spins() -> None:
+            for _ in range(3):
+                gpu.spin(100_000, stream=stream)
+
+        replay = gpu.capture(stream, three_spins)
+        for attempt in ("captured beforehand", "replayed in a later recording"):
+            with record() as recording:
+                replay()
+                replay()
+            if found := messages(recording, "no_kernel_records", "records_lost"):
+                raise Unclear(found[0])
+            yield within(f"nodes of a graph {attempt}", recording.kernels["graph_id"].count(), 6, 6)
+            replay()
+
+
+def fork_and_exit(device: int) -> Iterator[Check]:
+    with launcher(device) as gpu, record() as recording:
+        gpu.empty()
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        status = os.waitpid(child, 0)[1]
+        gpu.empty()
+    require_sound(recording)
+    outcome = (status, len(recording.kernels))
+    yield judged("a fork: its status, and our kernels", outcome, (0, 2), outcome == (0, 2))
+
+    code = _EXIT_IN_MID_RECORDING.format(device)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    yield judged(
+        "exit code in mid-recording", done.returncode, 7, done.returncode == 7, done.stderr
+    )
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
