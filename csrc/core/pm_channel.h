@@ -1,0 +1,64 @@
+// Keeps one device's samples coming: drains its session, and rebuilds it when samples were lost.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+
+#include "core/pm_session.h"
+
+namespace sampler {
+
+using Clock = std::chrono::steady_clock;
+
+struct Interruption {
+  std::string cause;       // "overflow", "image_full", "backlog", or the failure of a call
+  int64_t last_stamp = 0;  // the end of the last sample before it, or 0
+  bool stopped = false;    // otherwise sampling went on, at `interval`
+  uint64_t interval = 0;   // if stopped, one that would have lasted, or 0
+};
+
+struct Harvest {
+  Samples samples;
+  size_t junk = 0;
+  std::vector<Interruption> interruptions;
+};
+
+class PmChannel {
+ public:
+  // Arms the device. With `adaptive`, the interval is coarsened where it would otherwise stop.
+  PmChannel(CounterSet& counters, const SessionConfig& config, bool adaptive);
+
+  // `sharers` is how many channels share the thread.
+  void start(size_t sharers);
+  void drain(Harvest& out);
+  void finish(Harvest& out);
+
+  bool is_sampling() const { return session_ && sampling_; }
+  size_t samples_seen() const { return seen_; }
+  Clock::duration drain_period() const;
+
+ private:
+  std::string collect(Harvest& out);
+  void keep_good(const Samples& read, Harvest& out);
+  void recover(const std::string& cause, Harvest& out);
+  double load() const;
+
+  CounterSet& counters_;
+  SessionConfig config_;
+  const bool adaptive_;
+  std::unique_ptr<PmSession> session_;
+  bool sampling_ = false;
+  size_t sharers_ = 1;
+
+  bool next_is_first_ = true;
+  size_t read_from_image_ = 0;
+  size_t seen_ = 0;
+  size_t seen_at_rebuild_ = 0;
+  int64_t last_stamp_ = 0;
+  double sample_cost_ns_ = 0;
+  int quick_rebuilds_ = 0;
+  Clock::time_point last_success_;
+};
+
+}  // namespace sampler
