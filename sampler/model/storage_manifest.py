@@ -187,8 +187,11 @@ def _check_consistent(data: RecordingData) -> None:
             raise ValueError(f"two columns of {name} have the same name")
     if len(data.reference) not in (0, len(data.kernels)):
         raise ValueError("the reference table does not have a row per kernel")
-    for name in data.metrics if len(data.samples) else ():
-        if name not in data.samples or data.samples[name].dtype.kind not in "fiu":
+    numbers = {name for name, dtype in data.samples.dtypes.items() if dtype.kind in "fiu"}
+    for name, metric in data.metrics.items():
+        if metric.name != name:
+            raise ValueError(f"metric {name!r} has two names")
+        if len(data.samples) and name not in numbers:
             raise ValueError(f"the samples have no numbers for metric {name!r}")
 
 

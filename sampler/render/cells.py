@@ -67,7 +67,8 @@ def key_column(frame: pd.DataFrame, name: Any) -> Column:
 def column(frame: pd.DataFrame, name: Any) -> Column:
     values = frame[name]
     is_text = values.dtype.kind not in "iuf"
-    heading, formatter = _wrapped(printable(name)), _any_number
+    heading = _wrapped(printable(name))
+    formatter: Format = _any_number
     if is_text or _IDENTIFIERS.fullmatch(str(name)):
         return _plain(heading, values, is_text)
     if name in _KNOWN:

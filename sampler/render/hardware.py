@@ -37,7 +37,7 @@ def hardware_table(rec: Source, by: Sequence[str]) -> pd.DataFrame:
         rows.append(row | dict.fromkeys(by, TRANSFERS))
     outside = rec.outside
     idle = outside[(outside["kind"] == "idle") & (outside["duration_ns"] > 0)]
-    if len(idle):
+    if len(idle) and not rec.data.info.get("replayed"):  # no real time passes between replays
         rows.append(_together(idle, idle["duration_ns"], rec.metrics) | dict.fromkeys(by, OUTSIDE))
     if not rows:
         return table

@@ -68,7 +68,8 @@ def timelines(rec: Source, launch: int | None = None) -> pd.DataFrame:
     else:
         samples = rec.samples
         first, stop = np.zeros((2, len(kernels)), np.int64)
-        for device, rows in samples.groupby("device").indices.items():
+        for device in samples["device"].unique():
+            rows = np.flatnonzero(samples["device"] == device)  # they are adjacent, and in order
             own = (kernels["device"] == device).to_numpy()
             found = touched(Intervals.of(samples.take(rows)), Intervals.of(kernels[own]))
             first[own], stop[own] = (edge + rows[0] for edge in found)

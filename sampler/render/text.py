@@ -94,10 +94,9 @@ def _overview(rec: Source) -> str:
     data = rec.data
     ordinals = {*data.kernels["device"].unique(), *data.samples["device"].unique()}
     ordinals = ordinals or {device.ordinal for device in data.devices}
-    busy = format_duration(int((data.kernels["end_ns"] - data.kernels["start_ns"]).sum()))
-    facts = [
-        _count(len(data.kernels), "launch", "es") + (f" totalling {busy}" * bool(len(data.kernels)))
-    ]
+    facts = [_count(len(data.kernels), "launch", "es")]
+    if total_ns := int((data.kernels["end_ns"] - data.kernels["start_ns"]).sum()):
+        facts[-1] += f" totalling {format_duration(total_ns)}"
     if len(data.transfers):
         facts.append(_count(len(data.transfers), "transfer"))
     facts.append(_count(len(data.samples), "sample"))

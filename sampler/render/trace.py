@@ -20,7 +20,10 @@ Event = dict[str, Any]
 _HOST = 1  # the trace's process ids: the host, then the devices
 _ROWS_AT_ONCE = 10_000
 _PLACING = ("name", "device", "start_ns", "end_ns", "duration_ns")  # not repeated in "args"
-_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=str).encode
+# Not ASCII, because Perfetto shows a \u escape in a name as it stands.
+_encode = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=str
+).encode
 
 
 def pieces(rec: Source) -> Iterator[str]:
@@ -91,7 +94,8 @@ class _Trace:
                 track += " transfers" if category == "transfer" else ""
                 process = self._process(row["device"])
                 yield (event := self._slice(category, row.get(label), process, track, row))
-                if caller := self._callers.get(row.get("correlation_id", -1)):
+                caller = self._callers.get(row.get("correlation_id", -1))
+                if caller and caller["ts"] <= event["ts"]:  # the two clocks can be a little apart
                     flow = {"cat": "launch", "name": "launch", "id": next(self._flow_ids)}
                     yield flow | {"ph": "s", "pid": _HOST} | caller
                     yield (

@@ -77,9 +77,12 @@ def test_concatenate_joins_rows_and_keeps_the_latest_description():
     parts = [part(2), RecordingData("live"), part(0), part(1)]
     whole = concatenate(parts)
     for name in ("samples", "kernels", "transfers", "calls", "spans", "telemetry"):
-        frames = [getattr(one, name).astype(object) for one in parts if len(one.kernels)]
-        expected = pd.concat(frames, ignore_index=True)
-        pd.testing.assert_frame_equal(getattr(whole, name).astype(object), expected)
+        frames = [
+            getattr(one, name).to_csv(index=False, header=False)
+            for one in parts
+            if len(one.kernels)
+        ]
+        assert getattr(whole, name).to_csv(index=False, header=False) == "".join(frames)
         assert list(map(str, getattr(whole, name).dtypes)) == list(
             map(str, getattr(parts[0], name).dtypes)
         )

@@ -80,7 +80,7 @@ def test_what_is_not_a_file_is_refused(tmp_path):
 
 
 def test_only_findings_that_cast_doubt_warn_and_they_point_at_the_caller(path):
-    findings = (Finding("throttled", "Too hot."), Finding("junk_samples", "One."))
+    findings = (Finding("throttled", "Too hot."), Finding("interval_coarsened", "Doubled."))
     storage.save(make_data(findings=findings), path)
     with pytest.warns(sampler.SamplerWarning) as caught:
         sampler.load(path)

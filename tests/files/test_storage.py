@@ -213,6 +213,7 @@ def test_spoilt_files_are_refused(path, spoil, cause):
         (lambda m: m["tables"]["kernels"]["columns"][0].update(labels=[]), "label that is not"),
         (lambda m: m["tables"]["kernels"]["columns"][0].update(dtype="O"), "unknown dtype"),
         (lambda m: m["tables"]["samples"]["columns"].pop(), "no numbers for metric"),
+        (lambda m: m["metrics"]["sm_clock_hz"].update(name="x"), "two names"),
         (lambda m: m["devices"][0].update(name=3), "name of a device"),
     ],
 )

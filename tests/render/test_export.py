@@ -43,7 +43,7 @@ def test_every_table_goes_to_parquet(rec, tmp_path, table):
     rec.export(tmp_path / "t.parquet", table=table)
     found, expected = pd.read_parquet(tmp_path / "t.parquet"), flat_table(rec, table)
     pd.testing.assert_frame_equal(found.select_dtypes("number"), expected.select_dtypes("number"))
-    assert found.astype(object).fillna(0).equals(expected.astype(object).fillna(0))
+    assert found.to_csv() == expected.to_csv()
 
 
 def test_formulas_stay_text_and_negative_numbers_stay_numbers(tmp_path):

@@ -115,6 +115,18 @@ def test_the_hardware_table_adds_up_to_the_samples(report, by, first):
     assert table[["dram_clock_hz", "dram_gb_per_s", "l2_hit_pct"]].isna().all(axis=None)
 
 
+def test_a_replayed_report_has_no_time_outside_kernels(report):
+    assert "[outside" not in report("--csv", data=make_data(info={"replayed": True}))[1]
+
+
+@pytest.mark.parametrize("by", ["quality", "duration_ns", "sm_clock_hz", "device,name,stream"])
+def test_any_column_can_group(report, by):
+    assert report("--by", by)[0] == 0
+    table = pd.read_csv(io.StringIO(report("--by", by, "--csv")[1]))
+    assert list(table.columns[: by.count(",") + 1]) == by.split(",")
+    assert table["count"][:-2].sum() == 3
+
+
 def test_the_reason_for_a_blank_is_given_once(report):
     reasons = dict.fromkeys(["l2_hit_pct", "occupancy_pct"], "needs a second pass")
     data = make_data(info={"unavailable": reasons})

@@ -39,6 +39,7 @@ def check_format(events):
             open_until.append(end)
     for flow in flows.values():
         assert [phase for phase, _, _ in flow] == ["s", "f"]
+        assert flow[0][2] <= flow[1][2]
         assert all(any(a <= at <= b for a, b in slices[thread]) for _, thread, at in flow)
     assert set(slices) == {(e["pid"], e["tid"]) for e in events if e["name"] == "thread_name"}
 
@@ -47,7 +48,7 @@ def check_format(events):
 def trace_of(tmp_path):
     def export(data):
         sampler.Recording(data).export(tmp_path / "t.json")
-        trace = json.loads((tmp_path / "t.json").read_text(), parse_constant=pytest.fail)
+        trace = json.loads((tmp_path / "t.json").read_text("utf-8"), parse_constant=pytest.fail)
         check_format(trace["traceEvents"])
         return trace
 
@@ -98,6 +99,18 @@ def test_crossing_work_gets_lanes_and_nested_regions_share_one(trace_of):
     assert first == third != second
     outer, inner, crossing = (event["tid"] for event in select(trace, cat="region"))
     assert outer == inner != crossing
+
+
+def test_no_arrow_points_back_in_time(trace_of):
+    data = make_data()
+    data.calls.loc[1, ["start_ns", "end_ns"]] += 6000
+    assert len(select(trace_of(data), ph="f")) == 2
+
+
+def test_names_are_utf8_and_escaped_only_where_they_must_be(trace_of, tmp_path):
+    trace = trace_of(make_data(["核"], findings=(Finding("throttled", "\udcff"),)))
+    assert "核".encode() in (tmp_path / "t.json").read_bytes()
+    assert select(trace, name="throttled")[0]["args"] == {"message": "\udcff"}
 
 
 def test_negative_times_are_shifted_and_the_origin_says_so(trace_of):

@@ -61,7 +61,7 @@ def make_data(names=("gemm", "copy", "gemm"), start=0, first_id=0, **changes):
         "telemetry": tables.TELEMETRY.frame(
             {"time_ns": [start], "device": 0, "power_w": 312.5, "throttle_reasons": ""}
         ),
-        "findings": (Finding("junk_samples", "1 junk sample was dropped."),),
+        "findings": (Finding("interval_coarsened", "It was doubled."),),
         "recording_thread": 41,
         "info": {"interval_ns": 10_000},
     }
