@@ -85,6 +85,8 @@ def test_nvtx_ranges_become_regions_and_survive_saving(load, tmp_path):
 
 
 def test_timeline_matches_nvidias_own_aligned_series(load, shared_file):
+    if "def aligned_metric" not in Path(importlib.util.find_spec("ncu_report").origin).read_text():
+        pytest.skip("this version of ncu-report cannot align series")
     name = "h200-2025.2.1-rmsnorm"
     script = (
         "import ncu_report, sys; report = ncu_report.load_report(sys.argv[1]); a = report[0][0];"

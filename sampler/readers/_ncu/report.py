@@ -9,14 +9,14 @@ from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from sampler.errors import FileFormatError
-from sampler.model.storage_limits import check_expansion
+from sampler.model.storage_limits import check_expansion, check_fits
 from sampler.model.storage_manifest import blaming
 from sampler.readers._ncu import framing, zstd
 from sampler.readers._ncu.library import read_results
 from sampler.readers._ncu.results import Result
 
-# NVIDIA's reader holds a whole report in memory, several times over.
 MAX_REPORT_BYTES = 4 << 30
+_MEMORY_PER_BYTE = 10  # NVIDIA's reader holds a whole report in memory, at least this many times
 
 _CHOICES_OF_OPTION = {
     "clock-control": "base|boost|force-boost|none",
@@ -57,6 +57,8 @@ def _check_size(size: int, path: Path) -> None:
             f"{path}: it is too large, at more than {MAX_REPORT_BYTES >> 30} GiB. Take a part "
             "with `ncu --import FILE --launch-count N --export PART`."
         )
+    with blaming(path):
+        check_fits(size * _MEMORY_PER_BYTE)
 
 
 def _unpack(file: BinaryIO, target: Path, path: Path) -> None:
