@@ -1,7 +1,7 @@
 # Called by ./run, which sets BUILD, NVIDIA and SANITIZE.
 CXX ?= c++
-FLAGS := -std=c++17 -O1 -fPIC -pthread -Wall -Wextra -Werror -I. -isystem $(NVIDIA)/include \
-	$(if $(SANITIZE),-g -fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
+FLAGS := -std=c++17 -fPIC -pthread -Wall -Wextra -Werror -I. -isystem $(NVIDIA)/include \
+	$(if $(SANITIZE),-g1 -fsanitize=$(SANITIZE) -fno-sanitize-recover=all,-O1)
 LINK = $(CXX) $(FLAGS) -shared -Wl,-Bsymbolic,-soname,$(@F),-rpath,$(BUILD) -o $@
 MODEL := $(BUILD)/libsimulatedgpu.so
 NVPERF := $(NVIDIA)/lib/libnvperf_host.so $(NVIDIA)/lib/libnvperf_target.so
@@ -15,7 +15,8 @@ OLD_NAMES := cuCtxPushCurrent cuCtxPopCurrent cuDevicePrimaryCtxRelease cuDevice
 ABSENT_13.0 := cuptiActivityGetEnabledKinds;
 ABSENT_12 := $(ABSENT_13.0) cuptiSubscribe_v2;
 
-all: $(addprefix $(BUILD)/,libcuda.so.1 libnvidia-ml.so.1 planner.so $(CUPTI) $(CUPTI:%=bare/%))
+all: $(addprefix $(BUILD)/,libcuda.so.1 libnvidia-ml.so.1 planner.so shallow_binding.so \
+	$(CUPTI) $(CUPTI:%=bare/%))
 
 .DELETE_ON_ERROR:
 .SECONDARY:
@@ -44,6 +45,9 @@ $(CUPTI:%=$(BUILD)/%): $(BUILD)/cupti.o $(MODEL)
 $(CUPTI:%=$(BUILD)/bare/%): $(BUILD)/bare/%: $(BUILD)/%
 	mkdir -p $(@D)
 	cp --remove-destination $< $@
+
+$(BUILD)/shallow_binding.so: shallow_binding.cpp
+	$(CXX) $(FLAGS) -fno-sanitize=all -shared -o $@ $< -ldl
 
 # A copy, because /proc/self/maps would see through a link and show a second libcupti.
 $(BUILD)/planner.so: $(NVIDIA)/lib/libcupti.so.13

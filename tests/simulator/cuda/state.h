@@ -45,6 +45,7 @@ struct Context {
   uint32_t id = 0;
   int references = 0;
   Handle legacy_stream = 0;
+  std::map<std::thread::id, Handle> thread_streams{};
   Time idle_at = 0;
   Time fault_at = 0;  // when a kernel goes out of bounds; the error then sticks
 };

@@ -46,7 +46,11 @@ Handle add_stream(Handle context, bool blocking) {
 }
 
 Stream& stream_at(CUstream handle) {
-  require(handle != CU_STREAM_PER_THREAD, CUDA_ERROR_NOT_SUPPORTED);
+  if (handle == CU_STREAM_PER_THREAD) {
+    Handle& own = current_context().thread_streams[std::this_thread::get_id()];
+    if (!state().streams.count(own)) own = add_stream(current_handle(), true);
+    return state().streams[own];
+  }
   if (handle && handle != CU_STREAM_LEGACY) return state().streams.get(handle);
   return state().streams[current_context().legacy_stream];
 }

@@ -1,5 +1,6 @@
 // Starting and ending the profiler, and who may use which device's counters.
-#include <dlfcn.h>
+#include <link.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -15,6 +16,17 @@ bool refused_here(Switch fault, Site site, std::initializer_list<Site> usual_sit
   const Site chosen = Site(value(fault));
   if (chosen == Site::usual) return std::count(usual_sites.begin(), usual_sites.end(), site);
   return chosen == site || (chosen == Site::availability && site == Site::availability_data);
+}
+
+// libcupti has no RUNPATH. A copy in the system's folders does not count: it may be of another
+// release, and a test must not depend on the machine having one.
+bool loads_by_bare_name(const std::string& name) {
+  for (const auto& folder : split(environment("LD_LIBRARY_PATH"), ':'))
+    if (access((folder + '/' + name).c_str(), R_OK) == 0) return true;
+  auto matches = [](dl_phdr_info* library, size_t, void* wanted) -> int {
+    return std::strstr(library->dlpi_name, static_cast<char*>(wanted)) != nullptr;
+  };
+  return dl_iterate_phdr(matches, const_cast<char*>(name.c_str()));
 }
 
 CUpti_Profiler_Support_Level support_level(bool supported) {
@@ -59,9 +71,8 @@ CUptiResult cuptiProfilerInitialize(CUpti_Profiler_Initialize_Params* params) {
   return entry(__func__, [&] {
     CHECK_SIZE(params, CUpti_Profiler_Initialize_Params);
     require(!on(Switch::old_driver) && !on(Switch::stub_driver), CUPTI_ERROR_NOT_INITIALIZED);
-    // libcupti has no RUNPATH: the client must have loaded these, or put them on the path.
     for (const char* name : {"libnvperf_host.so", "libnvperf_target.so"})
-      require(dlopen(name, RTLD_LAZY), CUPTI_ERROR_NOT_INITIALIZED);
+      require(loads_by_bare_name(name), CUPTI_ERROR_NOT_INITIALIZED);
     attach_to_process();
     if (on(Switch::initialize_disables_tracing)) disable_all_kinds();
     refuse_at(Site::initialize);
