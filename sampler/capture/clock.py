@@ -70,7 +70,7 @@ class Clock:
         beyond = offsets - np.clip(offsets, theirs[0], theirs[-1])
         scale = (ours[-1] - ours[0]) / (theirs[-1] - theirs[0])
         converted = np.interp(offsets, theirs, ours) + beyond * scale
-        return np.clip(np.rint(converted), -(2.0**62), 2.0**62).astype(np.int64)
+        return np.asarray(np.clip(np.rint(converted), -(2.0**62), 2.0**62), dtype=np.int64)
 
     def holds(self, times: Stamps) -> NDArray[np.bool_]:
         """Which converted times can belong to this recording."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from typing import Any
@@ -85,7 +86,8 @@ class EventTimer:
 
     def close(self) -> None:
         while self._events:
-            driver.cuda.cuEventDestroy(self._events.pop())  # fails only if the context is gone
+            with contextlib.suppress(DriverError):  # its context may be gone
+                call("cuEventDestroy", self._events.pop())
 
     def _record(self) -> Any:
         event = call("cuEventCreate", 0)

@@ -114,7 +114,7 @@ class Trace:
         leads = launched.reindex(kernels["correlation_id"]).to_numpy() - kernels["start_ns"]
         self._earliest_lead_ns = int(np.nanmax(np.append(leads, self._earliest_lead_ns)))
 
-    def _text(self, indices: Stamps) -> pd.Categorical:
+    def _text(self, indices: Stamps) -> pd.Categorical[Any]:
         codes, used = pd.factorize(indices)
         return _categorical(codes, [self._names[index] for index in used])
 
@@ -123,11 +123,11 @@ def _rows(records: Records, mask: Any) -> Records:
     return records if mask.all() else {name: column[mask] for name, column in records.items()}
 
 
-def _renamed(text: pd.Categorical, rename: Any) -> pd.Categorical:
+def _renamed(text: pd.Categorical[Any], rename: Any) -> pd.Categorical[Any]:
     return _categorical(text.codes, [rename(name) for name in text.categories])
 
 
-def _categorical(codes: Any, labels: list[str]) -> pd.Categorical:
+def _categorical(codes: Any, labels: list[str]) -> pd.Categorical[Any]:
     """Like `Categorical.from_codes`, but labels may repeat."""
     distinct = pd.Categorical(labels)
     return distinct.take(codes)

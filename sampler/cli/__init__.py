@@ -39,7 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (sampler.SamplerError, OSError) as error:
-        print(f"sampler: {error}", file=sys.stderr)
+        from sampler.render.terminal import printable
+
+        print(f"sampler: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -58,7 +58,7 @@ def _edges(gpu: Launcher, name: str, span_s: float) -> Iterator[Check]:
     raw = {"offsets_us": offsets, "info": recording.info}
     yield judged(name, measured, f"within {_EDGE_LIMIT_US} µs", aligned, raw)
     if span_s:
-        yield within(f"drift over {span_s} s", np.mean(late - early), -5, 5, " µs")
+        yield within(f"drift over {span_s} s", float(np.mean(late - early)), -5, 5, " µs")
     duration_ms = recording.kernels["duration_ns"].median() / 1e6
     yield within(
         f"a 1 ms kernel, {recording.info['cupti_clock']} clock", duration_ms, 0.99, 1.02, " ms"

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
+from cuda.bindings.driver import CUstreamCaptureMode
+
 from sampler.capture import driver
 from sampler.capture.driver import call
 
@@ -61,7 +63,7 @@ class Launcher:
 
     def capture(self, stream: Any, launches: Callable[[], None]) -> Callable[[], None]:
         """Capture what `launches` puts on `stream` as a graph. The result replays it."""
-        call("cuStreamBeginCapture", stream, driver.cuda.CUstreamCaptureMode(0))
+        call("cuStreamBeginCapture", stream, CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
         launches()
         graph = self._own(call("cuStreamEndCapture", stream), "cuGraphDestroy")
         ready = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")

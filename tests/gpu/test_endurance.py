@@ -1,0 +1,78 @@
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from support.recordings import codes, doubts
+
+import sampler
+from sampler.capture import driver
+from sampler.selftest.checks import edge_offsets_us, pause
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::sampler.SamplerWarning")]
+
+
+def test_a_streamed_recording_neither_drifts_nor_has_holes(gpu, tmp_path):
+    seconds = 3 if driver.describe(0).name.startswith("Simulated") else 60
+    with sampler.record(output=tmp_path / "run.sampler") as rec:
+        for _ in range(seconds):
+            gpu.spin(1_000_000)
+            pause(gpu, 1)
+    offsets = np.array(edge_offsets_us(rec))
+    print("start and end offsets in µs:", offsets.round(1).tolist(), rec.info)
+    assert not doubts(rec)
+    assert len(offsets) == seconds
+    assert np.abs(offsets).max() < 10
+    assert (rec.kernels["coverage"] == 1).all()
+
+
+def test_an_interval_that_is_too_fine_gives_a_burst(gpu):
+    with sampler.record(interval="2us") as rec:
+        gpu.spin(500_000)
+        time.sleep(1)
+        gpu.spin(500_000)
+    print(rec)
+    assert rec.kernels["coverage"].tolist() == [1, 0]
+    assert "would have lasted" in " ".join(doubts(rec))
+
+
+def test_a_flood_of_launches_keeps_every_kernel(gpu):
+    stream = gpu.stream()
+    replay = gpu.capture(stream, lambda: [gpu.empty(stream) for _ in range(200)])
+    with sampler.record() as rec:
+        for _ in range(1000):
+            replay()
+    print(rec)
+    assert len(rec.kernels) == 200_000
+    assert not doubts(rec)
+
+
+def test_a_second_sampler_finds_the_counters_busy(real_gpu):
+    code = "import sampler; sampler.start(['sm_active_pct'])"
+    with sampler.record() as rec:
+        second = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "CountersBusyError" in second.stderr
+    assert "samples_lost" not in codes(rec)
+
+
+def test_the_work_of_another_process_is_reported(real_gpu, keep):
+    code = """
+from sampler.workloads.launcher import launcher
+with launcher() as gpu:
+    print(flush=True)
+    input()
+    gpu.spin(20_000_000)
+    gpu.synchronize()
+    print(flush=True)
+    input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as other:
+        other.stdout.readline()
+        with sampler.record() as rec:
+            other.stdin.write(b"\n")
+            other.stdout.readline()
+        other.stdin.write(b"\n")
+    keep(rec)
+    assert {"other_process", "untraced_work"} <= codes(rec)
