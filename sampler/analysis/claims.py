@@ -48,7 +48,8 @@ class Claim(ABC):
         if shares.is_caused:
             amount, floor, ceiling = self.caused(shares)
             ceiling = np.fmin(ceiling, capacity)
-            if metric.step and metric.kind is Kind.AMOUNT:
+            # A step of bytes is nothing. A step of blocks can be the whole grid.
+            if metric.step and metric.name == "blocks_launched":
                 error = metric.step * self.readings
                 floor, ceiling = np.maximum(floor - error, 0), ceiling + error
         elif metric.kind is Kind.AMOUNT:

@@ -63,7 +63,7 @@ def _activity(attribution: Attribution) -> Iterator[Finding]:
             )
             yield Finding(
                 "untraced_work",
-                f"On device {device}, the SMs were busy for {duration} in {stretches:,} "
+                f"On device {device}, the SMs were busy for about {duration} in {stretches:,} "
                 f"{'stretch' if stretches == 1 else 'stretches'} that no traced kernel explains. "
                 f"The likely causes are {cause}. Its counters are in the summary's {UNTRACED} "
                 "row, and kernels beside it may hold some of them. Look for other processes with "

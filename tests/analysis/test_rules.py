@@ -125,6 +125,12 @@ def test_a_counters_step_widens_bounds_and_doubt():
     assert list(rec.kernels.quality) == ["mixed", "good"]
 
 
+def test_a_step_of_bytes_is_no_doubt():
+    stepped = {"pcie_read_bytes": replace(describe("pcie_read_bytes"), step=512)}
+    rec = build(grid(pcie_read_bytes=[0]), launches((0, 100)), stepped)
+    assert (rec.kernels.quality.item(), rec.bounds("pcie_read_bytes").high.item()) == ("good", 512)
+
+
 def test_one_step_of_a_rounded_percentage_is_negligible():
     rounded = {"dram_pct": replace(describe("dram_pct"), step=1)}
     rec = build(grid(dram_pct=[1] * 20), launches((50, 1050)), rounded)

@@ -40,17 +40,9 @@ def launches(*brackets_us, **columns):
 
 def build(samples=None, kernels=None, metrics=None, peaks=None, **fields):
     """A recording straight from the model, which raises no warnings."""
-    schemas = {
-        "samples": tables.SAMPLES,
-        "kernels": tables.KERNELS,
-        "transfers": tables.TRANSFERS,
-        "calls": tables.CALLS,
-        "spans": tables.SPANS,
-        "telemetry": tables.TELEMETRY,
-    }
     fields |= {"samples": samples, "kernels": kernels}
-    for name, schema in schemas.items():
-        frame = fields.pop(name, None)
+    for name in ("samples", "kernels", "transfers", "calls", "spans", "telemetry"):
+        frame, schema = fields.pop(name, None), getattr(tables, name.upper())
         if frame is not None:
             needs_device = schema.dtypes.get("device") == "int64" and "device" not in frame
             fields[name] = schema.frame(frame.assign(device=0) if needs_device else frame)
