@@ -11,7 +11,7 @@ from sampler.errors import FileFormatError
 from sampler.model.data import RecordingData
 from sampler.model.findings import Finding
 from sampler.readers._ncu.assemble import assemble
-from sampler.readers._ncu.results import SAMPLED_PREFIX, Result
+from sampler.readers._ncu.results import SAMPLED_PREFIX, Result, is_series
 from sampler.readers._ncu_csv import rows, values
 from sampler.readers._ncu_csv.launches import Launch, gather
 from sampler.readers._ncu_csv.numbers import base_unit, decimal_mark
@@ -20,6 +20,7 @@ _NCU_SPEAKING = re.compile(
     r'==PROF== |^==(WARNING|ERROR)== |^"(Launch Attribute|Kernel Name)",', re.MULTILINE
 )
 _MOST_OUTPUT_ABOVE = 16 << 20  # characters searched for a header when nothing else points to ncu
+_FEW_DIGITS = re.compile(r"0[.,](?=\d\d)0*[0-4]?\d(?!\d)")  # under 50 in the last place
 _WITH_SAMPLES = "--csv --page raw --print-units base --print-metric-instances details"
 
 
@@ -51,7 +52,30 @@ def read(path: Path) -> RecordingData:
     except rows.BadLine as error:
         raise FileFormatError(f"{path}: {error}") from None
     data = assemble(results, path, source="ncu-csv")
-    return replace(data, findings=(*data.findings, *_sample_findings(launches, results)))
+    findings = _sample_findings(launches, results) + _rounding_findings(launches)
+    # What is said here of a CSV replaces what would be said of a report.
+    said = {finding.code for finding in findings}
+    others = (finding for finding in data.findings if finding.code not in said)
+    return replace(data, findings=(*others, *findings))
+
+
+def _rounding_findings(launches: list[Launch]) -> list[Finding]:
+    """The raw page has one unit per column, chosen for its largest value."""
+    names = sorted(
+        {
+            name
+            for launch in launches
+            for name, cell in launch.cells.items()
+            if base_unit(cell.unit)[1] and _FEW_DIGITS.match(cell.text) and not is_series(name)
+        }
+    )
+    if not names:
+        return []
+    message = (
+        f"Some values of {len(names)} metric(s), such as {names[0][:100]}, are small for their "
+        "unit, and ncu rounded them by more than 1% or to 0. Export with --print-units base."
+    )
+    return [Finding("rounded_values", message)]
 
 
 def _sample_findings(launches: list[Launch], results: list[Result]) -> list[Finding]:
@@ -64,7 +88,7 @@ def _sample_findings(launches: list[Launch], results: list[Result]) -> list[Find
     }
     if scaled := sorted(unit for unit in units if base_unit(unit)[1]):
         message = f"Some samples are rounded to 0.01 of a large unit ({', '.join(scaled)[:200]})."
-        return [Finding("rounded_samples", f"{message} {remedy}")]
+        return [Finding("rounded_values", f"{message} {remedy}")]
     if not units and any(SAMPLED_PREFIX.match(name) for each in launches for name in each.cells):
         message = "The report behind this CSV has samples, but the CSV lacks their timestamps."
         return [Finding("no_samples", f"{message} {remedy}")]

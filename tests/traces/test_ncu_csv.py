@@ -78,6 +78,7 @@ SPREADSHEET = {"quoting": csv.QUOTE_MINIMAL, "lineterminator": "\r\n"}
 FORMS = {
     "as written": lambda t: text_of(t).encode(),
     "among output": lambda t: among_output(t).encode() + b"\xff\x00",
+    "unescaped quotes": lambda t: text_of(t).replace('""quotes""', '"quotes"').encode(),
     "german ncu": lambda t: text_of(in_locale(t, ",", ".")).encode(),
     "bom": lambda t: text_of(t, **SPREADSHEET).encode("utf-8-sig"),
     "powershell": lambda t: text_of(t, lineterminator="\r\n").encode("utf-16"),
@@ -88,6 +89,8 @@ FORMS = {
     "french excel": lambda t: text_of(
         in_locale(t, ",", "\xa0"), delimiter=";", **SPREADSHEET
     ).encode("cp1252"),
+    "pandas": lambda t: pd.read_csv(io.StringIO(text_of(t))).to_csv().encode(),
+    "capitals": lambda t: text_of([[title.upper() for title in t[0]], *t[1:]]).encode(),
     "index column": lambda t: text_of([[i or "", *row] for i, row in enumerate(t)]).encode(),
     "blank rows": lambda t: text_of([r for row in t for r in (row, [""] * 12)]).encode(),
 }
@@ -191,8 +194,13 @@ def test_instances_give_a_timeline(load):
     assert not [name for name in rec.reference if "pmsampling" in name]
 
 
+def test_a_value_too_small_for_its_columns_unit_is_flagged(load):
+    with pytest.warns(sampler.SamplerWarning, match=r"rounded_values.*dram__bytes\.sum"):
+        load(text_of(wide_table()).replace("n/a", "0.00"))
+
+
 def test_samples_in_scaled_units_are_flagged(load):
-    with pytest.warns(sampler.SamplerWarning, match="rounded_samples.*Gbyte/s"):
+    with pytest.warns(sampler.SamplerWarning, match="rounded_values.*Gbyte/s"):
         load(text_of(sampled_table("Gbyte/s")))
 
 
@@ -208,6 +216,8 @@ def test_samples_in_scaled_units_are_flagged(load):
         (one_metric(DURATION, "us", "22.59")[:-9], "line 2.*cut off"),
         (text_of([*long_table(), [*launch(0), "S", "Duration", "us", "1"]]), "another value"),
         (text_of([row for row in wide_table() if row[0]]), "no row of units"),
+        (text_of(long_table()) + one_metric("Grid Size", "", "2.016"), "not a possible value"),
+        (text_of([["ID", "Process ID", "Process Name", "Host Name"]]), '"Kernel Name" column'),
         (text_of([LONG]), "no launches"),
         (text_of([["Kernel Name", "Invocations", "Metric Name"]]), "--print-summary"),
         ("==PROF== Connected to process 1\n  Duration us 3\n", "Use --csv"),

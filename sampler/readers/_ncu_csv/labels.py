@@ -103,11 +103,16 @@ _NAME = r"[\w.:]*_[\w.:]*"
 _LABEL_AND_NAME = re.compile(rf".* \(({_NAME})\)|({_NAME})")
 
 
+def as_ncu_spells(name: str) -> str:
+    """Undo a spreadsheet's capitals. Only sampled series have names that begin with one."""
+    return name.lower() if name[:1].isupper() and "Triage" not in name else name
+
+
 @lru_cache(maxsize=16384)
 def metric_name(printed: str, section: str, body_item: str, unit: str) -> str:
     """NVIDIA's name for what ncu printed, or else the label after the places it stands in."""
     if len(printed) < 1000 and (match := _LABEL_AND_NAME.fullmatch(printed)):
-        return match[1] or match[2]
+        return as_ncu_spells(match[1] or match[2])
     # Charts and tables reuse the labels of a section's header for other metrics.
     known = _METRIC_OF_LABEL.get(printed) or _METRIC_OF_LABEL_AND_UNIT.get((printed, unit))
     if known and not body_item:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from sampler.readers._ncu_csv.labels import metric_name
+from sampler.readers._ncu_csv.labels import as_ncu_spells, metric_name
 from sampler.readers._ncu_csv.numbers import base_unit
 from sampler.readers._ncu_csv.rows import BadLine, Header, Row
 
@@ -44,7 +44,7 @@ def gather(rows: Iterable[Row]) -> list[Launch]:
             if any(map(str.strip, row.cells)) or titles not in units:
                 units[titles] = [cell.strip() for cell in row.cells]
             continue
-        key = (row.get("id"), row.get("process id"), row.get("host name"))
+        key = (row.whole("id"), row.whole("process id"), row.get("host name"))
         launch = latest.get(key)
         if launch is None or not header.is_long or _begins_again(launch, row):
             earlier = launches[-1].first_row if launches else row
@@ -59,7 +59,7 @@ def gather(rows: Iterable[Row]) -> list[Launch]:
 
 
 def _id(row: Row) -> int:
-    return int(row.get("id"))
+    return int(row.whole("id"))
 
 
 def _place(row: Row) -> tuple[str, str, str]:
@@ -111,7 +111,7 @@ def _wide_cells(row: Row, units: list[str] | None) -> dict[str, Cell]:
 def _metric_columns(header: Header) -> list[tuple[int, str, str]]:
     matches = map(_METRIC_TITLE.fullmatch, header.titles)
     return [
-        (index, match[1], match[2] or "")
+        (index, as_ncu_spells(match[1]), match[2] or "")
         for index, match in enumerate(matches)
         if match and "_" in match[1]
     ]

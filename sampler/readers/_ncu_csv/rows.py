@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +17,8 @@ MAX_BYTES = 4 << 30
 MAX_LINE = 256 << 20  # characters; a row can hold every sample of a launch
 _MAX_CELL_LINES = 100
 _DELIMITERS = ",;\t|"
-_KERNEL_NAME = re.compile(r"(?:kernel|function)[ _]name", re.IGNORECASE)
+_HEADER_WORDS = re.compile(r"(?:kernel|function|host)[ _]name", re.IGNORECASE)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _QUOTED_START = re.compile(r'"ID"[,;]"Process ID"|"\d+"[,;]"\d+"[,;]"')
 
 
@@ -59,6 +59,10 @@ class Row(NamedTuple):
         position = self.header.positions.get(title, len(self.cells))
         return self.cells[position].strip() if position < len(self.cells) else ""
 
+    def whole(self, title: str) -> str:
+        """A whole number's cell. A round trip through pandas writes 7 as 7.0."""
+        return self.get(title).removesuffix(".0")
+
 
 def encoding_of(head: bytes) -> str:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -80,11 +84,13 @@ def lines_of(path: Path) -> Iterator[tuple[int, str]]:
                 raise BadLine(number, f"it is over the limit of {MAX_LINE:,} characters.")
             if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 line = line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
+            if "\x1b" in line:
+                line = _COLOUR.sub("", line)
             yield number, line.replace("\0", "").lstrip("\ufeff")
 
 
 def header_of(number: int, line: str) -> Header | None:
-    if not _KERNEL_NAME.search(line):
+    if not _HEADER_WORDS.search(line):
         return None
     for delimiter in _DELIMITERS:
         titles = [title.strip() for title in _split(_unglued(line), delimiter) or []]
@@ -95,7 +101,8 @@ def header_of(number: int, line: str) -> Header | None:
         if "function name" in positions:
             positions.setdefault("kernel name", positions["function name"])
         has_metrics = "metric name" in positions or any("__" in title for title in titles)
-        if "kernel name" in positions and has_metrics:
+        has_identity = {"id", "process id", "process name", "host name"} <= positions.keys()
+        if has_identity or ("kernel name" in positions and has_metrics):
             return Header(number, delimiter, titles, positions)
     return None
 
@@ -125,7 +132,9 @@ def _checked(header: Header) -> Header:
             header.line,
             "this is a summary over launches. Export again without --print-summary.",
         )
-    for title in ("ID", "Metric Unit", "Metric Value") if header.is_long else ("ID",):
+    is_wide = any("__" in title for title in header.titles)
+    of_metric = () if is_wide else ("Metric Name", "Metric Unit", "Metric Value")
+    for title in ("ID", "Kernel Name", *of_metric):
         if title.lower() not in header.positions:
             raise BadLine(
                 header.line, f'there is no "{title}" column. Export again with ncu --csv.'
@@ -139,19 +148,9 @@ def _row(header: Header, number: int, line: str, more: Iterator[tuple[int, str]]
     if cells is None:
         if not re.match(rf'"\d+"{re.escape(header.delimiter)}"|(\d+[,;\t|]){{2}}', line):
             return None
-        # A quoted cell may go on over several lines.
-        for _, following in islice(more, _MAX_CELL_LINES):
-            line += following
-            if following.count('"') % 2:
-                break
-        cells = _split(line, header.delimiter)
-        if cells is None:
-            raise BadLine(
-                number,
-                "the row is cut off or has other output in it. Export again, with --log-file.",
-            )
+        cells = _irregular_cells(number, line, more, header.delimiter)
     row = Row(number, header, cells)
-    launch_id = row.get("id")
+    launch_id = row.whole("id")
     is_launch = launch_id.isdecimal() and len(launch_id) < 20
     if len(cells) < header.width:
         # Programs print numbers too, but not quoted, and not a launch's worth of them.
@@ -173,6 +172,25 @@ def _row(header: Header, number: int, line: str, more: Iterator[tuple[int, str]]
         raise BadLine(number, f"the ID is {launch_id[:40]!r}, not a launch number. Export again.")
     is_units = not header.is_long and not launch_id
     return row if is_units else None
+
+
+def _irregular_cells(
+    number: int, line: str, more: Iterator[tuple[int, str]], delimiter: str
+) -> list[str]:
+    """A row with a cell of several lines, or with quotes in one: ncu does not escape a rule's."""
+    for _ in range(_MAX_CELL_LINES):
+        if cells := _split(line, delimiter):
+            return cells
+        bare = line.rstrip().removesuffix(delimiter)
+        if bare.startswith('"') and bare.endswith('"'):
+            return bare[1:-1].split(f'"{delimiter}"')
+        _, following = next(more, (0, ""))
+        if not following or _QUOTED_START.search(following):
+            break
+        line += following
+    raise BadLine(
+        number, "the row is cut off or has other output in it. Export again, with --log-file."
+    )
 
 
 def _shows_launch(row: Row) -> bool:

@@ -19,6 +19,7 @@ _DURATION = "gpu__time_duration.sum"
 _NOT_VALUES = ("warpsampling:", "group:", "breakdown:")
 # Names and lists, in which "10,11" is no number.
 _MAY_BE_TEXT = re.compile(r"launch__tpc_enabled|numa__|nvlink__\w+_ports|\w+_name$")
+_COUNT = re.compile(r"launch__(\w+_dim_[xyz]|(grid|block)_size|thread_count|registers_per_thread)")
 _INSTANCE = re.compile(r"(\d[^:(]*)(?:\([^)]*\))?: (.*)")  # 1780302603699328992 (+1504): 0.5
 _PUSH_POP_RANGE = re.compile(r'"[^":]*:([^"]*?)(?::[^":]*){6}"')
 _LARGEST_COUNT = 2**53
@@ -81,7 +82,9 @@ def _value(name: str, cell: Cell, decimal: str) -> float | str:
         raise BadLine(
             cell.line, f"the unit of {name} is {cell.unit[:40]!r}, not a time. Export again."
         )
-    if name.startswith(("launch__", "device__")) and abs(value) >= 2**64:
+    # Most likely a mark that groups digits, in a file whose other numbers have it as decimal.
+    is_split_count = value % 1 > 0 and _COUNT.fullmatch(name)
+    if is_split_count or (name.startswith(("launch__", "device__")) and abs(value) >= 2**64):
         raise _not_a_number(name, cell, text)
     return value
 
@@ -111,7 +114,7 @@ def _series(name: str, cell: Cell, instances: list[tuple[int, str]], decimal: st
 
 def _identity(row: Row) -> dict[str, float | str]:
     """What the leading columns say, under the names that a report has for it."""
-    texts = {f"launch__{title}_id": row.get(title) for title in ("stream", "context", "device")}
+    texts = {f"launch__{title}_id": row.whole(title) for title in ("stream", "context", "device")}
     for shape in ("grid", "block"):
         sizes = re.findall(r"\d+", re.sub(r"(?<=\d)[.,](?=\d{3})", "", row.get(f"{shape} size")))
         if len(sizes) != 3:
@@ -120,9 +123,10 @@ def _identity(row: Row) -> dict[str, float | str]:
             texts |= {
                 f"launch__{shape}_dim_{axis}": n for axis, n in zip("xyz", sizes, strict=True)
             }
-    if capability := re.fullmatch(r"(\d+)(?:[.,](\d))?", row.get("cc")):
-        texts["device__attribute_compute_capability_major"] = capability[1]
-        texts["device__attribute_compute_capability_minor"] = capability[2] or "0"
+    capability = numbers.parse(row.get("cc").replace(",", "."), ".", power=1)
+    if capability is not None and capability > 0:
+        for part, number in zip(("major", "minor"), divmod(round(capability), 10), strict=True):
+            texts[f"device__attribute_compute_capability_{part}"] = str(number)
     counts = {name: float(text) for name, text in texts.items() if text.isdecimal()}
     return {name: count for name, count in counts.items() if count < _LARGEST_COUNT}
 

@@ -51,6 +51,9 @@ _COUNTER_OF = {
     "dram_write_pct": f"dram__write_throughput{PCT}",
     "sm_clock_hz": "gpc__cycles_elapsed.avg.per_second",
 }
+_TAKEN_NAMES = frozenset(
+    [*PORTABLE, *tables.KERNELS.dtypes, "duration_ns", "region", "quality", "coverage", "kernel"]
+)
 _DOMAINS = (
     (r"dram|vram", Domain.DRAM),
     (r"pcie|nvlink|ctc", Domain.LINK),
@@ -160,7 +163,7 @@ def _columns(
     for name, metric in own.metrics.items():
         if name in result.metrics:
             continue
-        if name in PORTABLE or name in tables.KERNELS.dtypes:
+        if name in _TAKEN_NAMES:
             metric = replace(metric, name=f"nsys_{name}")
         result.metrics[metric.name] = metric
         result.columns[metric.name] = own.columns[name]
