@@ -11,6 +11,7 @@ using namespace std::chrono_literals;
 constexpr double kComfortableLoad = 0.35;
 constexpr double kHeavyLoad = 0.8;
 constexpr size_t kSamplesToJudgeCost = 32;
+constexpr size_t kSamplesPerSlice = 8;
 constexpr int kMostQuickRebuilds = 3;
 constexpr uint64_t kCoarsestAdaptiveInterval = 1'000'000'000;
 
@@ -45,9 +46,12 @@ void PmChannel::start(size_t sharers) {
 }
 
 // A cycle counts as a nanosecond throughout: the SYS clock is near 1 GHz.
+Clock::duration PmChannel::fill_time() const {
+  return std::chrono::nanoseconds(session_->capacity() * config_.interval);
+}
+
 Clock::duration PmChannel::drain_period() const {
-  std::chrono::nanoseconds fill_time(session_->capacity() * config_.interval);
-  return std::clamp<Clock::duration>(fill_time / 16, 100us, 50ms);
+  return std::clamp<Clock::duration>(fill_time() / 16, 100us, 50ms);
 }
 
 double PmChannel::load() const { return sample_cost_ns_ * sharers_ / config_.interval; }
@@ -57,7 +61,10 @@ void PmChannel::drain(Harvest& out) {
   size_t before = seen_;
   std::string trouble = collect(out);
   bool behind = seen_ - before > session_->capacity() / 4 && load() > kHeavyLoad;
-  if (trouble.empty() && behind && adaptive_) trouble = "backlog";
+  if (trouble.empty() && ((behind && adaptive_) || !session_->is_running())) {
+    trouble = stop_and_collect(out);
+    if (trouble.empty()) trouble = "backlog";
+  }
   if (!trouble.empty()) recover(trouble, out);
 }
 
@@ -65,10 +72,15 @@ void PmChannel::drain(Harvest& out) {
 std::string PmChannel::collect(Harvest& out) try {
   Clock::time_point began = Clock::now();
   Decoded decoded = session_->decode();
-  Samples read = session_->read(read_from_image_, decoded.samples);
-  read_from_image_ = decoded.samples;
-  keep_good(read, out);
-  if (size_t count = read.start.size(); count >= kSamplesToJudgeCost) {
+  size_t count = decoded.samples - read_from_image_;
+  while (read_from_image_ < decoded.samples) {
+    // A full image loses samples, so stop while what has piled up meanwhile still fits the next.
+    if (Clock::now() - began > fill_time() * 3 / 4) session_->stop();
+    size_t end = std::min(read_from_image_ + kSamplesPerSlice, decoded.samples);
+    keep_good(session_->read(read_from_image_, end), out);
+    read_from_image_ = end;
+  }
+  if (count >= kSamplesToJudgeCost) {
     sample_cost_ns_ = (Clock::now() - began) / 1.0ns / count;
   }
 
@@ -144,23 +156,27 @@ void PmChannel::recover(const std::string& cause, Harvest& out) {
   out.interruptions.push_back(interruption);
 }
 
-void PmChannel::finish(Harvest& out) {
-  if (!is_sampling()) return;
-  sampling_ = false;
-  std::string trouble = collect(out);
+std::string PmChannel::stop_and_collect(Harvest& out) {
   try {
     session_->stop();
   } catch (const CuptiError& error) {
-    trouble = error.what();
+    return error.what();
   }
   // No stop reason reliably means "drained", so this ends when a decode brings nothing.
-  for (int tries = 0; tries < 4 && trouble.empty(); ++tries) {
+  for (int tries = 0; tries < 4; ++tries) {
     size_t before = seen_;
-    trouble = collect(out);
+    if (std::string trouble = collect(out); !trouble.empty()) return trouble;
     if (seen_ == before) break;
   }
-  if (!trouble.empty())
+  return "";
+}
+
+void PmChannel::finish(Harvest& out) {
+  if (!is_sampling()) return;
+  sampling_ = false;
+  if (std::string trouble = stop_and_collect(out); !trouble.empty()) {
     out.interruptions.push_back({trouble, last_stamp_, false, config_.interval});
+  }
 }
 
 }  // namespace sampler

@@ -40,9 +40,11 @@ class PmChannel {
 
  private:
   std::string collect(Harvest& out);
+  std::string stop_and_collect(Harvest& out);
   void keep_good(const Samples& read, Harvest& out);
   void recover(const std::string& cause, Harvest& out);
   double load() const;
+  Clock::duration fill_time() const;
 
   CounterSet& counters_;
   SessionConfig config_;

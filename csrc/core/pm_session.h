@@ -45,6 +45,7 @@ class PmSession {
   void clear_image();
   void close();
 
+  bool is_running() const { return running_; }
   size_t capacity() const { return capacity_; }
   size_t image_bytes() const { return image_.size(); }
 

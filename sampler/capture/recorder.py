@@ -85,13 +85,10 @@ class Recorder:
 
         self._clock = Clock()
         self._trace = Trace(self._clock)
-        self._sampling.start(self._clock)
         self._note_other_processes()
         if fallback.wants_events() and driver.current_context() and not streams.is_capturing():
             self._events = streams.EventTimer()
             claimed.callback(self._events.close)
-        if self._options.output:
-            self._output = Output(self._options.output, self._options.memory_limit)
         self._log = regions.Log(self._events.mark if self._events else None)
         claimed.callback(regions.log_to, None)
         regions.log_to(self._log)
@@ -99,7 +96,12 @@ class Recorder:
         self._housekeeper = Housekeeper(self._clock, self._telemetry, self._flush)
         claimed.callback(self._housekeeper.end)
         self._housekeeper.begin()
+        # Late, because at the finest intervals the buffers hold only milliseconds.
+        self._sampling.start(self._clock)
         self._block_start_ns = self._clock.now()
+        # Only now, so that a recording which cannot start replaces no file.
+        if self._options.output:
+            self._output = Output(self._options.output, self._options.memory_limit)
 
     def _start_tracing(self) -> None:
         self._cupti.start_trace()
@@ -125,13 +127,14 @@ class Recorder:
     def _flush(self) -> None:
         """Runs on the housekeeper's thread."""
         # Fetched before the anchor, so that each sample lies between two anchors.
-        if self._output:
+        output = self._output
+        if output:
             self._sampling.fetch()
         self._clock.anchor()
-        if self._output:
+        if output:
             self._receive(forced=False)
             if self._clock.is_ready:
-                self._output.write(self._part(final=False))
+                output.write(self._part(final=False))
 
     def _part(self, final: bool) -> RecordingData:
         """The rows since the last part, and the description of the recording so far."""
@@ -195,8 +198,7 @@ class Recorder:
 
     def _note_other_processes(self) -> None:
         if not any(finding.code == "other_process" for finding in self._findings):
-            sampled = [stream.device for stream in self._sampling.working]
-            self._findings += neighbours.other_processes(sampled)
+            self._findings += neighbours.other_processes(self._sampling.devices)
 
     def _info(self) -> dict[str, Any]:
         driver_release = libraries.driver_release() or (0, 0)

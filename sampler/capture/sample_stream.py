@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,7 @@ _SCALE_TOLERANCE = 0.02
 _CAUSES = {
     "overflow": "the hardware buffer overflowed",
     "image_full": "samples came faster than they were read",
-    "backlog": "the host was falling behind",
+    "backlog": "the host could not keep up",
 }
 
 
@@ -46,8 +47,13 @@ class SampleStream:
         self._fetched: list[_native.Harvest] = []
         self._misplaced = 0
         self._last_end: int | None = None
+        self._needed_until = math.inf
         self._scale = 1.0
         self._interruptions: list[tuple[_native.Interruption, int]] = []
+
+    def note_end_of_work(self) -> None:
+        """What is lost after this moment is no loss."""
+        self._needed_until = self._clock.now()
 
     def fetch(self) -> None:
         harvest = self._source()
@@ -116,8 +122,11 @@ class SampleStream:
             self._scale = max(self._scale, scale, key=lambda each: abs(each - 1))
 
     def _note(self, interruption: _native.Interruption) -> None:
-        at = self._clock.convert(np.array([interruption.last_stamp]))
-        self._interruptions.append((interruption, int(at[0]) if self._clock.holds(at)[0] else 0))
+        converted = self._clock.convert(np.array([interruption.last_stamp]))
+        at = int(converted[0]) if self._clock.holds(converted)[0] else 0
+        if at > self._needed_until:
+            return
+        self._interruptions.append((interruption, at))
         if not interruption.stopped:
             self.interval_ns = interruption.interval
 

@@ -21,10 +21,12 @@ from sampler.errors import SamplerError
 from sampler.metrics.catalogue import describe
 from sampler.metrics.portable import PORTABLE, Tier
 from sampler.model import tables
+from sampler.model.data import Device
 from sampler.model.findings import Finding
 from sampler.model.metric import Metric
 
 _SHARE_OF_MEMORY = 0.75  # the rest is for activity buffers and CUPTI's own needs
+_BURST_BELOW_NS = 50_000
 _PATIENCE_S = 0.25
 
 
@@ -54,6 +56,10 @@ class Sampling:
             with self._unless_refused(prepared.device.ordinal):
                 self._armed[self._sampler.add(prepared.counters, config, adaptive)] = prepared
 
+    @property
+    def devices(self) -> list[Device]:
+        return [prepared.device for prepared in self._armed.values()]
+
     def start(self, clock: Clock) -> None:
         if not self._sampler:
             return
@@ -62,10 +68,15 @@ class Sampling:
                 self._sampler.start(index)
                 fetch = functools.partial(self._sampler.take, index)
                 self.working.append(SampleStream(prepared, self._interval_ns, clock, fetch))
-        self._await_samples(1)  # the first is junk, and good ones begin where it ends
+        if self._interval_ns < _BURST_BELOW_NS:
+            time.sleep(2 * _BURST_BELOW_NS / 1e9)  # reading now would use up the burst
+        else:
+            self._await_samples(1)  # the first is junk, and good ones begin where it ends
 
     def cover_the_present(self) -> None:
         """Wait until the samples reach beyond this moment."""
+        for stream in self.working:
+            stream.note_end_of_work()
         self._await_samples(2)
 
     def finish(self) -> None:

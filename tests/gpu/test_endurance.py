@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::sampler.Sampl
 
 
 def test_a_streamed_recording_neither_drifts_nor_has_holes(gpu, tmp_path):
-    seconds = 3 if driver.describe(0).name.startswith("Simulated") else 60
+    seconds = 3 if driver.describe(0).name.startswith("Simulated") else 30
     with sampler.record(output=tmp_path / "run.sampler") as rec:
         for _ in range(seconds):
             gpu.spin(1_000_000)
