@@ -31,6 +31,11 @@ def ok(returned):
     return values[0] if values else None
 
 
+def attribute(name, device):
+    key = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+    return ok(cu.cuDeviceGetAttribute(key, device))
+
+
 class Gpu:
     def __init__(self, device=0):
         ok(cu.cuInit(0))

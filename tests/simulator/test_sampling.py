@@ -1,0 +1,307 @@
+"""The stand-in for PM sampling: true values, refusals, faults and aborts."""
+
+import signal
+
+import numpy as np
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("chip", "trigger"), [("GH100", "TIME_TRIGGER"), ("GA100", "CYCLE_TRIGGER")]
+)
+def test_samples_add_up_to_the_truth(bare, chip, trigger):
+    code = f"""
+        gpu = Gpu()
+        size = 1 << 30
+        source, target = gpu.allocate(size), gpu.allocate(size)
+        names = ["gpu__time_duration.sum", "sm__cycles_active" + PERCENT, "dram__bytes_write.sum"]
+        sampler = Sampler(names).arm(trigger={trigger})
+        gpu.launch("sampler_copy", target, source, size)
+        gpu.launch("sampler_spin", 5 * MS, blocks=33)
+        gpu.synchronize()
+        result = sampler.finish()
+    """
+    outcome = bare(code, chip=chip)
+    start, end = np.array([row[:2] for row in outcome.result]).T
+    ns, active, written = np.array([row[2:] for row in outcome.result]).T
+    assert (start[1:] == end[:-1]).all()
+    assert (ns == end - start).all()
+    assert len(set(ns)) > 1
+    truth = sum(launch["sm_active_pct"] * launch["duration_ns"] for launch in outcome.launches)
+    assert active @ ns == pytest.approx(truth, rel=1e-3)
+    idle_rate = written[-1] / ns[-1]
+    assert idle_rate > 0
+    assert written.sum() - idle_rate * ns.sum() == pytest.approx(1 << 30, rel=1e-3)
+
+
+def test_every_chip_gives_the_truth_through_the_counters_that_sampler_plans(bare):
+    from sampler.capture.libraries import host_cupti
+
+    chips = [chip for chip in host_cupti().supported_chips() if not chip.startswith("GV")]
+    code = f"""
+        import numpy as np, sampler
+        from sampler.metrics.derive import derive
+        from sampler.model.data import Device
+        result = []
+        for ordinal, chip in enumerate({chips}):
+            gpu, plan = Gpu(ordinal), sampler.plan(chip=chip)
+            session = Sampler(plan.counters, ordinal)
+            session.arm(1000, interval=10**6, trigger=CYCLE_TRIGGER)
+            khz = attribute("MEMORY_CLOCK_RATE", ordinal)
+            bits = attribute("GLOBAL_MEMORY_BUS_WIDTH", ordinal)
+            device = Device(ordinal, chip=chip, peaks={{"dram_read_bytes": 2e3 * khz * bits / 8}})
+            gpu.launch("custom", khz * bits)  # half of the bandwidth
+            gpu.synchronize()
+            rows = session.finish()
+            ns = np.array([row[1] - row[0] for row in rows])
+            counters = dict(zip(plan.counters, np.array([row[2:] for row in rows]).T))
+            columns = derive(counters, ns, device, plan.metrics).columns
+            inside = np.flatnonzero(columns["sm_active_pct"])[1]
+            values = {{name: columns[name][inside] for name in plan.metrics}}
+            if "blocks_launched" in values:
+                values["blocks_launched"] = columns["blocks_launched"].sum()
+            result.append(values)
+    """
+    scenario = "custom ns=8e6 issue=0.4 tensor=0.3 occupancy=0.6 dram_read_bytes=arg0 l2_hit=0.25"
+    outcome = bare(code, chip=",".join(chips), scenario=scenario)
+    assert len(chips) >= 28
+    for chip, values, truth in zip(chips, outcome.result, outcome.launches, strict=True):
+        truth |= {"l2_hit_pct": 25}
+        names = [name for name in values if name in truth and not name.endswith("_bytes")]
+        assert len(names) >= 4
+        expected = {name: pytest.approx(truth[name], rel=0.01, abs=0.4) for name in names}
+        assert {name: values[name] for name in names} == expected, chip
+
+
+def test_junk_surrounds_the_samples(bare):
+    code = """
+        Gpu()
+        sampler = Sampler().arm()
+        sampler.stop()
+        result = sampler.decode()
+    """
+    first, second, *_, last = bare(code).result
+    assert first[0] == 0
+    assert last[0] == last[1] < second[0]
+
+
+def test_calls_out_of_order_and_wrong_sizes_are_refused(bare):
+    code = """
+        Gpu()
+        result = {
+            "before Initialize": code_of(call, "cuptiPmSamplingEnable", "NP", 0),
+            "nvperf not loaded": code_of(call, "cuptiProfilerInitialize"),
+        }
+        s = Sampler()
+        s.enable()
+        result["Enable twice"] = code_of(s.enable)
+        result["Start before SetConfig"] = code_of(s.start)
+        result["availability in a session"] = code_of(s.availability)
+        result["interval too short"] = code_of(s.configure, interval=999)
+        s.disable()
+        s.arm()
+        result["Start twice"] = code_of(s.start)
+        result["sizeof for structSize"] = code_of(s.decode, size=48)
+        s.image_size(7)
+        result["stale image size"] = code_of(s.reset_image)
+        s.stop()
+        result["Stop twice"] = code_of(s.stop)
+        s.disable()
+        result["two passes"] = code_of(Sampler(["sm__throughput" + PERCENT]).arm)
+        result["unknown metric"] = code_of(Sampler, ["sm__nothing.sum"])
+    """
+    assert bare(code).result == {
+        "before Initialize": 15,
+        "nvperf not loaded": 15,
+        "Enable twice": 7,
+        "Start before SetConfig": 7,
+        "availability in a session": 26,
+        "interval too short": 1,
+        "Start twice": 7,
+        "sizeof for structSize": 1,
+        "stale image size": 999,
+        "Stop twice": 7,
+        "two passes": 27,
+        "unknown metric": 1,
+    }
+
+
+def test_old_chips_lack_features(bare):
+    code = """
+        Gpu()
+        turing = Sampler()
+        turing.enable()
+        result = [
+            code_of(turing.configure),
+            code_of(turing.configure, trigger=CYCLE_TRIGGER, keep_latest=1),
+            code_of(turing.configure, trigger=CYCLE_TRIGGER, interval=19_999),
+            code_of(turing.configure, trigger=CYCLE_TRIGGER),
+            code_of(call, "cuptiPmSamplingEnable", "NP", 1),
+            call("cuptiProfilerDeviceSupported", "i" * 9, 1, *[0] * 7, 3)[1],
+        ]
+    """
+    assert bare(code, chip="TU104,GV100").result == [27, 27, 1, 0, 27, 1]
+
+
+@pytest.mark.parametrize(
+    ("cupti", "version", "soname", "large_struct", "kernel_bytes", "exported"),
+    [
+        ("12.8", 26, "libcupti.so.12", 1, 208, [False, False]),
+        ("13.0", 130001, "libcupti.so.13", 1, 216, [True, False]),
+        ("13.5", 130501, "libcupti.so.13", 0, 248, [True, True]),
+    ],
+)
+def test_releases_differ(bare, cupti, version, soname, large_struct, kernel_bytes, exported):
+    code = """
+        gpu, tracer, version = Gpu(), Tracer(), c.c_uint32()
+        Sampler()
+        cupti.cuptiGetVersion(c.byref(version))
+        gpu.launch("sampler_empty")
+        chip = c.create_string_buffer(b"GH100")
+        result = [
+            version.value,
+            [path.name for path in mapped_cupti()],
+            code_of(call, "cuptiProfilerHostInitialize", "iPPPP", 1, chip),
+            tracer.flush()[0]["valid_bytes"],
+            [hasattr(cupti, f"cupti{n}") for n in ("Subscribe_v2", "ActivityGetEnabledKinds")],
+        ]
+    """
+    expected = [version, [soname], large_struct, kernel_bytes, exported]
+    assert bare(code, cupti=cupti).result == expected
+
+
+def test_counters_are_refused_where_the_fault_says(bare):
+    code = """
+        Gpu()
+        def attempt():
+            sampler = None
+            try:
+                sampler = Sampler()
+                sampler.availability()
+                sampler.arm(samples=10)
+            except Refused as refusal:
+                return refusal.args
+            finally:
+                if hasattr(sampler, "handle"):
+                    sampler.disable()
+        result = {}
+        for fault in "denied denied=initialize denied=enable busy=start busy-once vgpu".split():
+            switch(fault)
+            result[fault] = [attempt(), attempt()]
+            switch(fault.split("=")[0] + "=0")
+    """
+    assert bare(code).result == {
+        "denied": 2 * [["cuptiPmSamplingGetCounterAvailability", 35]],
+        "denied=initialize": 2 * [["cuptiProfilerInitialize", 999]],
+        "denied=enable": 2 * [["cuptiPmSamplingEnable", 35]],
+        "busy=start": 2 * [["cuptiPmSamplingStart", 26]],
+        "busy-once": [["cuptiPmSamplingEnable", 26], None],
+        "vgpu": 2 * [["cuptiPmSamplingGetCounterAvailability", 33]],
+    }
+
+
+@pytest.mark.parametrize(("faults", "buffer"), [([], 1 << 16), (["overflow"], 1 << 28)])
+def test_overflow_lasts_until_the_session_is_rebuilt(bare, faults, buffer):
+    code = f"""
+        gpu, sampler = Gpu(), Sampler()
+        sampler.arm(buffer={buffer})
+        gpu.launch("sampler_spin", 10 * MS)
+        gpu.synchronize()
+        result = [code_of(sampler.decode), code_of(sampler.decode)]
+        sampler.disable()
+        sampler.arm()
+        gpu.launch("sampler_empty")
+        result.append(code_of(sampler.decode))
+    """
+    assert bare(code, faults=faults).result == [8, 8, 0]
+
+
+@pytest.mark.parametrize(
+    ("faults", "samples", "lost"),
+    [([], 5, True), (["full-image"], 4000, True), (["full-image-resumes"], 5, False)],
+)
+def test_a_full_image_loses_the_stamps(bare, faults, samples, lost):
+    code = f"""
+        gpu, sampler = Gpu(), Sampler()
+        sampler.arm({samples})
+        gpu.launch("sampler_spin", 5 * MS)
+        gpu.synchronize()
+        sampler.decode()
+        result = sampler.stop_reason, {{row[1] == 0 for row in sampler.decode()}} == {{{lost}}}
+    """
+    assert bare(code, faults=faults).result == [1, True]
+
+
+def test_clock_faults_move_the_stamps(bare):
+    code = """
+        gpu = Gpu()
+        def measure():
+            sampler, tracer = Sampler().arm(interval=100_000), Tracer()
+            gpu.launch("sampler_spin", 3 * MS)
+            gpu.synchronize()
+            onset = next(row[0] for row in sampler.finish() if row[2] > 0)
+            (kernel,) = tracer.flush()
+            return onset - kernel["start"], kernel["end"] - kernel["start"]
+        switch("clock-offset")
+        result = [measure()]
+        switch("clock-offset=0"), switch("tick-clock=3")
+        result.append(measure())
+    """
+    (late, ns), (lag, ticks) = bare(code).result
+    assert (late, ns) == (pytest.approx(1.9e6, abs=0.11e6), 3e6)
+    assert (lag, ticks) == (pytest.approx(-0.3e6, abs=0.31e6), 9e6)
+
+
+MISUSES = {
+    "freed-config-image": "s.arm(); s.config[0] = s.config.raw[0] ^ 1; s.decode()",
+    "freed-sampling-object": "s.arm(); s.disable(); s.decode()",
+    "host-freed-before-enable": "call('cuptiProfilerHostDeinitialize', 'P', s.host); s.arm()",
+    "freed-host-object": "s.arm(); call('cuptiProfilerHostDeinitialize', 'P', s.host); s.decode()",
+    "deinitialized-twice": "[call('cuptiProfilerDeInitialize') for _ in range(2)]",
+    "decode-in-callback": "t = Tracer((DRIVER,), on_buffer=s.arm().decode); Gpu(); t.flush()",
+    "flush-in-buffer-callback": "t = Tracer([DRIVER], 4096, lambda: t.flush()); Gpu(); t.flush()",
+    "pm-calls-from-two-threads": "threading.Thread(target=s.arm().stop).start()",
+    "serializing-kind": "cupti.cuptiActivityEnable(3)",
+}
+
+
+@pytest.mark.parametrize("rule", MISUSES)
+def test_misuse_aborts_with_the_rule(bare, rule):
+    outcome = bare(f"Gpu(); s = Sampler(); {MISUSES[rule]}", faults="one-pm-thread", check=False)
+    assert outcome.returncode == -signal.SIGABRT
+    assert f"rule violated: {rule}" in outcome.stderr
+
+
+def test_a_forked_child_must_stay_out(bare):
+    outcome = bare("""
+        gpu, sampler = Gpu(), Sampler().arm()
+        if os.fork() == 0:
+            print(int(gpu.synchronize()), flush=True)
+            sampler.stop()
+        result = os.waitstatus_to_exitcode(os.wait()[1]), len(sampler.finish()) > 0
+    """)
+    assert (outcome.stdout, outcome.result) == ("3\n", [-signal.SIGABRT, True])
+    assert "rule violated: call-in-forked-child" in outcome.stderr
+
+
+def test_memory_threads_and_files_are_flat_over_many_sessions(bare):
+    code = """
+        gpu, sampler, tracer = Gpu(), Sampler(), Tracer()
+        sampler.enable()
+        sampler.image = c.create_string_buffer(sampler.image_size(100))
+        def use(sessions):
+            for _ in range(sessions):
+                sampler.configure(interval=10 * MS), sampler.image_size(100)
+                sampler.reset_image(), sampler.start()
+                for _ in range(20):
+                    gpu.launch("sampler_empty")
+                gpu.synchronize()
+                sampler.stop(), sampler.decode(), tracer.flush()
+                sampler.disable(), sampler.enable()
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            return pages, len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+        result = use(100), use(1000)
+    """
+    (pages, *counts), (pages_later, *counts_later) = bare(code).result
+    assert pages_later - pages < 250
+    assert counts_later == counts

@@ -1,0 +1,105 @@
+"""Each variant, and each remaining fault, does what the README says and only when selected."""
+
+import pytest
+
+# name: (an expression for a fresh session `s`, its value without the switch, its value with it)
+CASES = {
+    "early-decode": ("[code_of(s.decode) for _ in range(3)]", [0, 0, 0], [999, 13, 0]),
+    "stop-reason-other": ("s.decode() and s.stop_reason", 2, 0),
+    "foreign-first-sample": ("s.decode()[0][0] > 0", False, True),
+    "even-samples": ("set(lengths(s.finish())) == {200_000}", False, True),
+    "stretched-samples": ("min(lengths(s.finish())) > 400_000", False, True),
+    "tail-sample": ("lengths(s.finish())[-1] < 200_000", False, True),
+    "other-process": ("time.sleep(0.01) or max(row[2] for row in s.finish()) > 99", False, True),
+    "monotonic-clock": ("s.finish()[0][0] < time.time_ns() / 2", False, True),
+    "no-reconfigure": ("s.stop() or s.configure() or s.start() or code_of(s.decode)", 0, 999),
+    "needs-context": ("cu.cuCtxSetCurrent(0) and code_of(s.decode)", 0, 3),
+    "newest-sizes-only": ("code_of(Sampler)", 0, 1),
+    "old-driver": ("code_of(initialize)", 0, 15),
+    "mig": ("code_of(s.availability)", 26, 43),
+    "overflow-unknown-error": ("overflow(s)", 8, 999),
+    "initialize-disables-tracing": ("records_after(initialize)", 1, 0),
+    "no-kernel-records": ("records_after(lambda: None)", 1, 0),
+    "no-kernel-records-if-sampling-first": ("records_after(lambda: None)", 1, 0),
+    "timestamp-ignores-callback": ("timestamp_in_ticks() > time.time_ns() / 2", False, True),
+}
+
+HARNESS = """
+gpu, result = Gpu(), {}
+
+def lengths(rows):
+    return [row[1] - row[0] for row in rows]
+
+def overflow(s):
+    switch("overflow"), gpu.launch("sampler_empty")
+    return code_of(s.decode)
+
+def records_after(action):
+    tracer = Tracer()
+    action(), gpu.launch("sampler_empty"), gpu.synchronize()
+    cupti.cuptiActivityDisable(KERNEL)
+    return len(tracer.flush())
+
+def timestamp_in_ticks():
+    stamp = c.c_uint64()
+    switch("tick-clock"), cupti.cuptiGetTimestamp(c.byref(stamp)), switch("tick-clock=0")
+    return stamp.value
+
+def observe(name, expression, selected):
+    s = Sampler()
+    if selected and name in ("even-samples", "stretched-samples", "foreign-first-sample"):
+        switch(name)  # these act from Start
+    s.arm()
+    if selected:
+        switch(name)
+    value = eval(expression, globals() | {"s": s})
+    switch(name + "=0"), cu.cuCtxSetCurrent(gpu.context)
+    if ".finish" not in expression:
+        s.disable()
+    return value
+
+for name, (expression, *_) in CASES.items():
+    result[name] = [observe(name, expression, selected) for selected in (False, True)]
+"""
+
+
+def test_each_switch_changes_what_it_should(bare):
+    outcome = bare(f"CASES = {CASES}\n{HARNESS}", cupti="13.2")
+    assert outcome.result == {name: list(values) for name, (_, *values) in CASES.items()}
+
+
+def test_keep_latest_overwrites_the_oldest_samples(bare):
+    code = """
+        Gpu()
+        sampler = Sampler().arm(buffer=5 * 4608, keep_latest=1)
+        time.sleep(0.02)
+        asked_at = time.time_ns()
+        rows = sampler.decode()
+        time.sleep(0.02)
+        sampler.stop()
+        result = len(rows), rows[0][1] > asked_at - 2 * MS, code_of(sampler.decode)
+    """
+    assert bare(code).result == [5, True, 999]
+
+
+def test_slow_evaluation_takes_its_time(bare):
+    code = """
+        Gpu()
+        sampler = Sampler().arm(interval=MS)
+        time.sleep(0.005)
+        start = time.monotonic()
+        samples = len(sampler.decode())
+        result = (time.monotonic() - start) / samples
+    """
+    assert bare(code, faults=["slow-evaluation=10000"]).result > 0.009
+
+
+@pytest.mark.parametrize(
+    ("fault", "probe"),
+    [
+        ("no-nvperf", "mapped_cupti()[0].with_name('libnvperf_host.so').exists()"),
+        ("no-nvml", "hasattr(cupti, 'nvmlInit_v2')"),
+    ],
+)
+def test_a_library_can_be_absent(bare, fault, probe):
+    assert [bare(f"result = {probe}", faults=f).result for f in ([], [fault])] == [True, False]
