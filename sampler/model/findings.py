@@ -10,7 +10,14 @@ from sampler.errors import SamplerWarning
 
 # Every other code puts numbers in doubt, so a new one warns unless it is listed here.
 INFORMATIVE_CODES = frozenset(
-    {"interval_coarsened", "no_kernels", "no_samples", "no_telemetry", "stand_in_metric"}
+    {
+        "interval_coarsened",
+        "no_kernels",
+        "no_samples",
+        "no_telemetry",
+        "stand_in_metric",
+        "whole_graphs",
+    }
 )
 
 
