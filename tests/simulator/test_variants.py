@@ -9,7 +9,7 @@ CASES = {
     "foreign-first-sample": ("s.decode()[0][0] > 0", False, True),
     "even-samples": ("set(lengths(s.finish())) == {200_000}", False, True),
     "stretched-samples": ("min(lengths(s.finish())) > 400_000", False, True),
-    "tail-sample": ("lengths(s.finish())[-1] < 200_000", False, True),
+    "tail-sample": ("s.disable() or s.arm(interval=10**10).stop() or len(s.decode())", 1, 2),
     "other-process": ("time.sleep(0.01) or max(row[2] for row in s.finish()) > 99", False, True),
     "monotonic-clock": ("s.finish()[0][0] < time.time_ns() / 2", False, True),
     "no-reconfigure": ("s.stop() or s.configure() or s.start() or code_of(s.decode)", 0, 999),
