@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Not at the top: every command's module is imported to build the parser.
-    from sampler.render import hardware, source, text
+    from sampler.render import hardware, report, source, text
 
     name = arguments.table or (None if arguments.kernel is None else "timeline")
     _check(arguments, name)
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     rec = sampler.load(arguments.file)
     if name is None and not arguments.csv:
-        text.write(text.report(rec, text.terminal_width(), by, limit or text.ROWS))
+        text.write(text.lay_out(report.report(rec, by, limit or report.ROWS)))
         return 0
     if name is None:
         table = hardware.hardware_table(rec, by)
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
             notes.append("This table has no rows.")
         _write_csv(table[:limit], [*map(str, rec.findings), *notes])
     else:
-        text.write(text.listing(rec, table, text.terminal_width(), limit or text.ROWS))
+        text.write(text.lay_out(report.listing(rec, table, limit or report.ROWS)))
     return 0
 
 

@@ -1,0 +1,124 @@
+"""What the report of a recording says, whether it is shown as text or as HTML."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from sampler.analysis.summary import UNTRACED
+from sampler.render import cells, hardware
+from sampler.render.blocks import Block, Findings, Gap, Prose, Table
+from sampler.render.source import Source, device_title
+from sampler.render.terminal import Column
+from sampler.units import format_duration
+
+ROWS = 25
+_REGIONS = 10
+_NOT_KERNELS = (UNTRACED, hardware.TRANSFERS, hardware.OUTSIDE)
+_QUALITIES = {
+    "mixed": "an estimate, from samples shared with other work or idle time",
+    "partial": "samples are missing, so some totals are blank and rates cover the part seen",
+    "none": "not sampled",
+}
+
+
+def report(rec: Source, by: Sequence[str] = ("name",), limit: int = ROWS) -> Iterator[Block]:
+    """What was recorded, the `limit` longest groups, the regions, and the findings."""
+    everything = hardware.hardware_table(rec, by)
+    yield Prose(overview(rec), "bold")
+    yield Gap()
+    if len(everything):
+        yield from _groups(rec, everything, by, limit)
+    if rec.data.kernels.empty:
+        yield Prose("No kernel launch was recorded.")
+    for sentence in hardware.not_measured(rec):
+        yield Prose(sentence, "dim")
+    if len(rec.data.spans) and "region" not in by:
+        regions = rec.regions.reset_index()
+        shown = ["region", "count", "host_time_ns", "kernels", "gpu_time_ns"]
+        if (regions["timing_source"] != "kernels").any():
+            shown.append("timing_source")
+        longest = regions.sort_values(["gpu_time_ns", "host_time_ns"], ascending=False)
+        yield Gap()
+        yield Table.of(longest[:_REGIONS].sort_index()[shown], ["region"])
+        yield from _more(len(regions) - _REGIONS, "shorter region", " in the regions table")
+    yield Findings(rec.findings)
+
+
+def listing(rec: Source, frame: pd.DataFrame, limit: int = ROWS) -> Iterator[Block]:
+    """The first rows of any table, numbered, then the findings."""
+    if frame.empty:
+        yield Prose("This table has no rows.")
+    else:
+        some = frame[:limit].drop(columns=["full_name", "mangled_name"], errors="ignore")
+        keys = [name for name in frame.columns[:2] if frame[name].dtype.kind == "O"][:1]
+        yield Table.of(some, keys, [Column(("",), [str(row) for row in range(len(some))])])
+        yield from _more(len(frame) - limit, "more row", ". --limit 0 shows all")
+    yield Findings(rec.findings)
+
+
+def overview(rec: Source) -> str:
+    data = rec.data
+    ordinals = {*data.kernels["device"].unique(), *data.samples["device"].unique()}
+    ordinals = ordinals or {device.ordinal for device in data.devices}
+    facts = [_count(len(data.kernels), "launch", "es")]
+    if total_ns := int((data.kernels["end_ns"] - data.kernels["start_ns"]).sum()):
+        facts[-1] += f" totalling {format_duration(total_ns)}"
+    if len(data.transfers):
+        facts.append(_count(len(data.transfers), "transfer"))
+    facts.append(_count(len(data.samples), "sample"))
+    if len(data.samples):
+        some = data.samples.iloc[:: 1 + len(data.samples) // 100_000]
+        facts[-1] += f" of {format_duration((some['end_ns'] - some['start_ns']).median())}"
+    devices = "".join(f"{device_title(data, ordinal)}. " for ordinal in sorted(ordinals))
+    return f"{devices}{', '.join(facts)} ({data.source})."
+
+
+def _groups(
+    rec: Source, everything: pd.DataFrame, by: Sequence[str], limit: int
+) -> Iterator[Block]:
+    of_kernels = ~(everything[by[-1]].isin(_NOT_KERNELS) | everything[by[0]].isin(_NOT_KERNELS))
+    time_ns = everything["total_ns"].where(of_kernels).astype(float)
+    share = (100 * time_ns / time_ns.sum()).rename("time_pct")
+    left_out = of_kernels & (of_kernels.cumsum() > limit)
+    rows = pd.concat([everything.drop(columns="time_pct", errors="ignore"), share], axis=1)
+    rows = rows[~left_out]
+    times = ["count", "total_ns", "time_pct"]
+    if (rows["count"] > 1).any():
+        times += ["mean_ns", "min_ns", "max_ns"]
+    # What a user asked for is shown. Another tool's report can hold hundreds of series.
+    others = [name for name in rec.metrics if name not in cells.METRIC_COLUMNS]
+    asked_for = others if rec.data.source in ("live", "frames") else []
+    metrics = [name for name in (*cells.METRIC_COLUMNS, *asked_for) if name in rows]
+    metrics = [name for name in metrics if rows[name].count()]
+    judged = ["quality"] if len(rec.data.samples) else []
+    if judged and (rows["quality"] == "partial").any():
+        metrics.insert(0, "coverage")
+
+    keys = [cells.key_column(rows, name) for name in by]
+    time_columns, quality, counters = (
+        [cells.column(rows, name) for name in names if name not in by and rows[name].count()]
+        for names in (times, judged, metrics)
+    )
+    yield Table(keys, [time_columns, counters], quality)
+    rest = f", with {share[left_out].sum():.1f}% of the time, in the summary table"
+    yield from _more(int(left_out.sum()), "shorter row", rest)
+    yield Gap()
+    for grade, meaning in _QUALITIES.items():
+        if judged and (rows["quality"] == grade).any():
+            yield Prose(f"{grade}: {meaning}.", "dim")
+    if len(others) > len(asked_for):
+        more = _count(len(others), "more metric")
+        yield Prose(f"The summary table has {more}.", "dim")
+    if not rec.data.reference.empty:
+        yield Prose("The reference table has Nsight Compute's own values.", "dim")
+
+
+def _more(count: int, noun: str, rest: str) -> Iterator[Block]:
+    if count > 0:
+        yield Prose(f"… and {_count(count, noun)}{rest}.", "dim")
+
+
+def _count(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else plural}"
