@@ -170,6 +170,7 @@ void bind_sampler(nb::module_& m) {
       .def("start", &PmSampler::start, NoGil())
       .def("drain", &PmSampler::drain, NoGil())
       .def("finish", &PmSampler::finish, NoGil())
+      .def("thread_id", &PmSampler::thread_id, NoGil())
       .def("close", &PmSampler::close, NoGil())
       .def("take", [](PmSampler& self, size_t index) {
         Harvest harvest = without_gil([&] { return self.take(index); });

@@ -27,6 +27,10 @@ uint32_t Cupti::version() const {
   return version;
 }
 
+void Cupti::grow(size_t& struct_size, Growth growth) const {
+  if (version() >= growth.since_version) struct_size = growth.size;
+}
+
 CuptiError Cupti::error(const char* call, CUptiResult result) const {
   const char* name = nullptr;
   GetResultString.unchecked(result, &name);

@@ -14,8 +14,13 @@
 
 // A zeroed parameter struct whose size ends at `last`. Each use names the last field that the
 // struct had in CUPTI 12.8, so that one binary suits every release whatever headers built it.
+// Zeroed room follows it, for `Cupti::grow`.
 #define SAMPLER_PARAMS(name, Type, last) \
-  Type name{};                           \
+  struct {                               \
+    Type value;                          \
+    char room[16];                       \
+  } name##_storage{};                    \
+  Type& name = name##_storage.value;     \
   name.structSize = offsetof(Type, last) + sizeof(name.last)
 
 // clang-format off
@@ -75,6 +80,16 @@ struct CuptiError : std::runtime_error {
   std::string code_name;
 };
 
+// A struct that a later release lengthened, by fields for which zero is the old behaviour.
+struct Growth {
+  uint32_t since_version;
+  size_t size;
+};
+constexpr Growth kDeviceSupportedGrowth{130100, 56};
+constexpr Growth kMetricPropertiesGrowth{130100, 64};
+constexpr Growth kHostInitializeGrowth{130200, 56};
+constexpr Growth kSubscriberGrowth{130200, 40};
+
 // The library is never unloaded, and a table is never freed: CUPTI calls back until exit.
 class Cupti {
  public:
@@ -98,6 +113,8 @@ class Cupti {
   Cupti(const Cupti&) = delete;
 
   uint32_t version() const;
+  // Nothing promises that a release accepts an earlier size, so each is given its own.
+  void grow(size_t& struct_size, Growth growth) const;
   CuptiError error(const char* call, CUptiResult result) const;
   void check(const char* call, CUptiResult result) const;
 

@@ -18,6 +18,7 @@ std::string chip_name(const Cupti& cupti, int device) {
 
 Names sampling_obstacles(const Cupti& cupti, int device) {
   SAMPLER_PARAMS(params, CUpti_Profiler_DeviceSupported_Params, api);
+  cupti.grow(params.structSize, kDeviceSupportedGrowth);
   params.cuDevice = device;
   params.api = CUPTI_PROFILER_PM_SAMPLING;
   cupti.ProfilerDeviceSupported(&params);

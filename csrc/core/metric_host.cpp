@@ -13,6 +13,7 @@ Names supported_chips(const Cupti& cupti) {
 MetricHost::MetricHost(const Cupti& cupti, std::string chip, Bytes availability)
     : cupti_(cupti), chip_(std::move(chip)), availability_(std::move(availability)) {
   SAMPLER_PARAMS(params, CUpti_Profiler_Host_Initialize_Params, pHostObject);
+  cupti_.grow(params.structSize, kHostInitializeGrowth);
   params.profilerType = CUPTI_PROFILER_TYPE_PM_SAMPLING;
   params.pChipName = chip_.c_str();
   params.pCounterAvailabilityImage = availability_.empty() ? nullptr : availability_.data();
@@ -47,6 +48,7 @@ Names MetricHost::sub_metrics(int type, const std::string& base) const {
 std::tuple<std::string, std::string, std::string> MetricHost::properties(
     const std::string& metric) const {
   SAMPLER_PARAMS(params, CUpti_Profiler_Host_GetMetricProperties_Params, metricType);
+  cupti_.grow(params.structSize, kMetricPropertiesGrowth);
   params.pHostObject = object_;
   params.pMetricName = metric.c_str();
   cupti_.ProfilerHostGetMetricProperties(&params);

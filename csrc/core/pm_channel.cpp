@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "core/device.h"
+#include "core/tracer.h"
+
 namespace sampler {
 namespace {
 
@@ -144,16 +147,31 @@ void PmChannel::recover(const std::string& cause, Harvest& out) {
       sampling_ = false;
       session_->stop();
     } else {
-      // Nothing less than a new object clears an overflow or takes a new interval.
-      session_.reset();
-      session_ = std::make_unique<PmSession>(counters_, config_);
-      start(sharers_);
+      rebuild();
     }
   } catch (const std::exception& error) {
     if (!interruption.stopped) interruption = {error.what(), last_stamp_, true, 0};
     sampling_ = false;
   }
   out.interruptions.push_back(interruption);
+}
+
+// Nothing less than a new object clears an overflow or takes a new interval. Disabling the old one
+// is reported to finalise all of CUPTI on some releases, tracing included.
+void PmChannel::rebuild() {
+  const Cupti& cupti = counters_.cupti();
+  tracer::flush(cupti, false);
+  session_.reset();
+  tracer::resume(cupti);
+  try {
+    session_ = std::make_unique<PmSession>(counters_, config_);
+  } catch (const CuptiError& error) {
+    if (error.code != CUPTI_ERROR_NOT_INITIALIZED) throw;
+    initialize_profiler(cupti);
+    tracer::resume(cupti);
+    session_ = std::make_unique<PmSession>(counters_, config_);
+  }
+  start(sharers_);
 }
 
 std::string PmChannel::stop_and_collect(Harvest& out) {

@@ -43,6 +43,7 @@ class PmChannel {
   std::string stop_and_collect(Harvest& out);
   void keep_good(const Samples& read, Harvest& out);
   void recover(const std::string& cause, Harvest& out);
+  void rebuild();
   double load() const;
   Clock::duration fill_time() const;
 

@@ -1,7 +1,9 @@
 #include "core/pm_sampler.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -20,6 +22,7 @@ namespace sampler {
 class PmSampler::Worker {
  public:
   struct Device {
+    CUcontext context;
     PmChannel channel;
     Harvest harvest;
   };
@@ -70,8 +73,19 @@ class PmSampler::Worker {
   }
 
   void drain() {
-    for (Device& device : devices) device.channel.drain(device.harvest);
+    for (Device& device : devices) {
+      make_current(device.context);
+      device.channel.drain(device.harvest);
+    }
     last_drain_ = Clock::now();
+  }
+
+  // No PM call takes a context, but other samplers have one current, and so may CUPTI expect.
+  void make_current(CUcontext context) {
+    if (!context || context == std::exchange(context_, context)) return;
+    static auto set_current = reinterpret_cast<decltype(&cuCtxSetCurrent)>(
+        dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuCtxSetCurrent"));
+    if (set_current) set_current(context);
   }
 
   std::deque<Device> devices;  // touched only on the thread
@@ -104,6 +118,7 @@ class PmSampler::Worker {
   static inline std::atomic<Worker*> current_ = nullptr;
 
   const pid_t owner_ = getpid();
+  CUcontext context_ = nullptr;
   Clock::time_point last_drain_ = Clock::now();
   std::mutex caller_mutex_, mutex_;
   std::condition_variable wake_;
@@ -118,17 +133,24 @@ PmSampler::~PmSampler() {
   if (worker_->is_inherited()) static_cast<void>(worker_.release());  // leaked on purpose
 }
 
-size_t PmSampler::add(CounterSet& counters, const SessionConfig& config, bool adaptive) {
+size_t PmSampler::add(CounterSet& counters, const SessionConfig& config, bool adaptive,
+                      uintptr_t context) {
   size_t index = 0;
   worker_->call([&] {
     index = worker_->devices.size();
-    worker_->devices.push_back({PmChannel(counters, config, adaptive), {}});
+    auto handle = reinterpret_cast<CUcontext>(context);
+    worker_->make_current(handle);
+    worker_->devices.push_back({handle, PmChannel(counters, config, adaptive), {}});
   });
   return index;
 }
 
 void PmSampler::start(size_t index) {
-  worker_->call([&] { worker_->devices.at(index).channel.start(worker_->devices.size()); });
+  worker_->call([&] {
+    Worker::Device& device = worker_->devices.at(index);
+    worker_->make_current(device.context);
+    device.channel.start(worker_->devices.size());
+  });
   Worker::close_at_exit();
 }
 
@@ -136,7 +158,7 @@ std::vector<int64_t> PmSampler::drain() {
   std::vector<int64_t> seen;
   worker_->call([&] {
     worker_->drain();
-    for (const auto& [channel, harvest] : worker_->devices) {
+    for (const auto& [context, channel, harvest] : worker_->devices) {
       seen.push_back(channel.is_sampling() ? static_cast<int64_t>(channel.samples_seen()) : -1);
     }
   });
@@ -145,7 +167,10 @@ std::vector<int64_t> PmSampler::drain() {
 
 void PmSampler::finish() {
   worker_->call([&] {
-    for (auto& [channel, harvest] : worker_->devices) channel.finish(harvest);
+    for (auto& [context, channel, harvest] : worker_->devices) {
+      worker_->make_current(context);
+      channel.finish(harvest);
+    }
   });
 }
 
@@ -153,6 +178,12 @@ Harvest PmSampler::take(size_t index) {
   Harvest harvest;
   worker_->call([&] { harvest = std::exchange(worker_->devices.at(index).harvest, {}); });
   return harvest;
+}
+
+int64_t PmSampler::thread_id() {
+  int64_t id = 0;
+  worker_->call([&] { id = syscall(SYS_gettid); });
+  return id;
 }
 
 void PmSampler::close() { worker_->close(); }

@@ -13,13 +13,15 @@ class PmSampler {
   PmSampler();
   ~PmSampler();
 
-  // Arms a device and returns its index. `counters` must outlive this object.
-  size_t add(CounterSet& counters, const SessionConfig& config, bool adaptive);
+  // Arms a device and returns its index. `counters` must outlive this object, and so must
+  // `context`, which is the device's CUDA context or 0.
+  size_t add(CounterSet& counters, const SessionConfig& config, bool adaptive, uintptr_t context);
   void start(size_t index);
   // Drains now. Gives the samples seen so far by each device, or -1 for one that has stopped.
   std::vector<int64_t> drain();
   void finish();
   Harvest take(size_t index);
+  int64_t thread_id();
   // Releases the counters and ends the thread.
   void close();
 

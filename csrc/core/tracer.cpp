@@ -164,6 +164,19 @@ size_t read_dropped(const Cupti& cupti) {
   return dropped;
 }
 
+bool is_tracing() {
+  std::lock_guard lock(state().mutex);
+  return state().cupti;
+}
+
+void enable(const Cupti& cupti) {
+  // Registered each time: torch.profiler registers its own, and the last to do so gets the records.
+  cupti.ActivityRegisterCallbacks(request_buffer, complete_buffer);
+  // The default id is half of a pthread_t, which later threads use again.
+  cupti.SetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);
+  for (CUpti_ActivityKind kind : kKinds) cupti.ActivityEnable(kind);
+}
+
 void disable(const Cupti& cupti) {
   for (CUpti_ActivityKind kind : kKinds) cupti.ActivityDisable.unchecked(kind);
   cupti.SetThreadIdType.unchecked(state().earlier_thread_ids);
@@ -172,26 +185,27 @@ void disable(const Cupti& cupti) {
 }  // namespace
 
 void start(const Cupti& cupti) {
-  // Registered each time: torch.profiler registers its own, and the last to do so gets the records.
-  cupti.ActivityRegisterCallbacks(request_buffer, complete_buffer);
   read_dropped(cupti);  // resets the count
+  cupti.GetThreadIdType(&state().earlier_thread_ids);
   {
     std::lock_guard lock(state().mutex);
     state().cupti = &cupti;
     state().collector = Collector();
   }
-  cupti.GetThreadIdType(&state().earlier_thread_ids);
   try {
-    // The default id is half of a pthread_t, which later threads use again.
-    cupti.SetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);
-    for (CUpti_ActivityKind kind : kKinds) cupti.ActivityEnable(kind);
+    enable(cupti);
   } catch (const CuptiError&) {
-    disable(cupti);
+    stop(cupti, false);
     throw;
   }
 }
 
+void resume(const Cupti& cupti) {
+  if (is_tracing()) enable(cupti);
+}
+
 void flush(const Cupti& cupti, bool forced) {
+  if (!is_tracing()) return;
   cupti.ActivityFlushAll(forced ? uint32_t{CUPTI_ACTIVITY_FLAG_FLUSH_FORCED} : 0u);
   size_t dropped = read_dropped(cupti);
   std::lock_guard lock(state().mutex);
@@ -219,6 +233,7 @@ std::optional<std::string> subscriber(const Cupti& cupti) {
   CUptiResult result = CUPTI_ERROR_API_NOT_IMPLEMENTED;
 #if CUPTI_API_VERSION >= 130000
   SAMPLER_PARAMS(params, CUpti_SubscriberParams, oldSubscriberSize);
+  cupti.grow(params.structSize, kSubscriberGrowth);
   params.subscriberName = "sampler";
   params.oldSubscriberName = holder;
   params.oldSubscriberSize = sizeof(holder) - 1;

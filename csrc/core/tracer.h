@@ -43,6 +43,8 @@ struct Trace {
 namespace tracer {
 
 void start(const Cupti& cupti);
+// Enables tracing again, if it was started, in case CUPTI has forgotten it.
+void resume(const Cupti& cupti);
 // Has CUPTI deliver its buffers; with `forced`, also those that hold unfinished records.
 void flush(const Cupti& cupti, bool forced);
 // `taken_over` leaves the kinds enabled, for a client that started after us and still runs.

@@ -1,9 +1,10 @@
-"""The CUDA driver calls that recording needs. None of them creates a context."""
+"""The CUDA driver calls that recording needs. Only `retain` can create a context."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -45,8 +46,14 @@ def call(name: str, *args: Any) -> Any:
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-@functools.cache
 def initialize() -> None:
+    if _initialize_once() != os.getpid():
+        raise NoDeviceError(_INIT_REMEDIES["CUDA_ERROR_NOT_INITIALIZED"])
+
+
+@functools.cache
+def _initialize_once() -> int:
+    """Returns the id of the process that did it."""
     if libraries.driver_release() is None:
         if stubs := locations.mapped("libcuda"):
             raise NoDeviceError(
@@ -62,6 +69,7 @@ def initialize() -> None:
     except DriverError as error:
         remedy = _INIT_REMEDIES.get(error.code_name, "Check that nvidia-smi works.")
         raise NoDeviceError(f"cuInit returned {error.code_name}. {remedy}") from None
+    return os.getpid()
 
 
 def device_count() -> int:
@@ -115,11 +123,19 @@ def describe(ordinal: int) -> Device:
     )
 
 
+def retain(ordinal: int) -> Any:
+    """The device's primary context, which lives until `release`."""
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
+
+
+def release(ordinal: int) -> None:
+    call("cuDevicePrimaryCtxRelease", call("cuDeviceGet", ordinal))
+
+
 @contextlib.contextmanager
 def primary_context(ordinal: int) -> Iterator[Any]:
-    """Make the device's primary context current. This does create it, if it is not active."""
-    device = call("cuDeviceGet", ordinal)
-    context = call("cuDevicePrimaryCtxRetain", device)
+    """Make the device's primary context current."""
+    context = retain(ordinal)
     try:
         call("cuCtxPushCurrent", context)
         try:
@@ -127,4 +143,4 @@ def primary_context(ordinal: int) -> Iterator[Any]:
         finally:
             call("cuCtxPopCurrent")
     finally:
-        call("cuDevicePrimaryCtxRelease", device)
+        release(ordinal)

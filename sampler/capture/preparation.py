@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from sampler import _native
 from sampler.capture import driver, failures, libraries
 from sampler.metrics.planner import Plan, make_plan
 from sampler.model.data import Device
+
+T = TypeVar("T")
 
 # Turing and GA100 are triggered by SYS clock cycles. That clock varies and cannot be read, so a
 # cycle is taken for a nanosecond. Every sample carries its own true start and end.
@@ -53,7 +57,23 @@ def prepare(ordinal: int, metrics: tuple[str, ...] | None) -> Prepared:
     with failures.explained():
         # Each time, because JAX finalises CUPTI after it profiles.
         libraries.host_cupti().initialize_profiler()
-        return _prepared(ordinal, metrics)
+        return in_context(ordinal, lambda context: _prepared(ordinal, metrics))
+
+
+def in_context(ordinal: int, step: Callable[[int], T]) -> T:
+    """Run `step` with the device's primary context, or with 0 if there is none yet.
+
+    A context takes time and device memory, so one is made only if CUPTI insists.
+    """
+    if not driver.has_context(ordinal):
+        try:
+            return step(0)
+        except _native.CuptiError as error:
+            if error.args[2] != "CUPTI_ERROR_INVALID_CONTEXT":
+                raise
+        driver.retain(ordinal)  # for good
+    with driver.primary_context(ordinal) as context:
+        return step(int(context))
 
 
 @functools.lru_cache(maxsize=32)

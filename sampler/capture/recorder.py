@@ -48,6 +48,7 @@ class Recorder:
         self._events: streams.EventTimer | None = None
         self._output: Output | None = None
         self._is_tracing = False
+        self._began_in_capture = streams.is_capturing()
         if options.sync:
             streams.wait_for_gpu()
         with contextlib.ExitStack() as claimed, failures.explained():
@@ -86,7 +87,7 @@ class Recorder:
         self._clock = Clock()
         self._trace = Trace(self._clock)
         self._note_other_processes()
-        if fallback.wants_events() and driver.current_context() and not streams.is_capturing():
+        if fallback.wants_events() and driver.current_context() and not self._began_in_capture:
             self._events = streams.EventTimer()
             claimed.callback(self._events.close)
         self._log = regions.Log(self._events.mark if self._events else None)
@@ -122,7 +123,7 @@ class Recorder:
 
     def _receive(self, forced: bool) -> None:
         self._cupti.flush_trace(forced)
-        self._trace.receive(self._housekeeper.native_id or 0)
+        self._trace.receive(self._housekeeper.native_id, self._sampling.thread)
 
     def _flush(self) -> None:
         """Runs on the housekeeper's thread."""
@@ -192,7 +193,7 @@ class Recorder:
             self._findings.append(neighbours.TAKEN_OVER)
         elif self._trace.kernel_count:
             fallback.note_kernel_records()
-        elif self._trace.kernels_went_missing:
+        elif self._trace.kernels_went_missing and not self._began_in_capture:
             finding = fallback.note_missing_kernel_records(self._order, bool(self._events))
             self._findings.append(finding)
 

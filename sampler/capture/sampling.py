@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from sampler import _native
-from sampler.capture import failures
+from sampler.capture import driver, failures
 from sampler.capture.clock import Clock
 from sampler.capture.options import AUTO_INTERVAL_NS, Options
-from sampler.capture.preparation import Prepared, prepare
+from sampler.capture.preparation import Prepared, in_context, prepare
 from sampler.capture.sample_stream import SampleStream
 from sampler.errors import SamplerError
 from sampler.metrics.catalogue import describe
@@ -35,7 +35,9 @@ class Sampling:
 
     def __init__(self, ordinals: Sequence[int], options: Options) -> None:
         self.working: list[SampleStream] = []
+        self.thread: int | None = None  # the native one
         self._options = options
+        self._contexts = contextlib.ExitStack()
         self._refusals: dict[int, str] = {}
         self._sampler: _native.PmSampler | None = None
         self._prepared: list[Prepared] = []
@@ -49,12 +51,12 @@ class Sampling:
         if not self._prepared:
             return
         self._sampler = _native.PmSampler()
-        memory = int(self._options.memory_limit * _SHARE_OF_MEMORY) // len(self._prepared)
-        adaptive = self._options.interval_ns is None
+        self.thread = self._sampler.thread_id()
         for prepared in self._prepared:
-            config = prepared.config(self._interval_ns, memory)
-            with self._unless_refused(prepared.device.ordinal):
-                self._armed[self._sampler.add(prepared.counters, config, adaptive)] = prepared
+            ordinal = prepared.device.ordinal
+            with self._unless_refused(ordinal):
+                index = in_context(ordinal, functools.partial(self._add, self._sampler, prepared))
+                self._armed[index] = prepared
 
     @property
     def devices(self) -> list[Device]:
@@ -86,6 +88,7 @@ class Sampling:
     def close(self) -> None:
         if self._sampler:
             self._sampler.close()
+        self._contexts.close()
 
     def fetch(self) -> None:
         for stream in self.working:
@@ -140,6 +143,15 @@ class Sampling:
                 raise
             self._refusals[ordinal] = str(error)
 
+    def _add(self, sampler: _native.PmSampler, prepared: Prepared, context: int) -> int:
+        if context:
+            # The native thread uses it to the end, whatever the program releases meanwhile.
+            driver.retain(prepared.device.ordinal)
+            self._contexts.callback(_release_quietly, prepared.device.ordinal)
+        memory = int(self._options.memory_limit * _SHARE_OF_MEMORY) // len(self._prepared)
+        config = prepared.config(self._interval_ns, memory)
+        return sampler.add(prepared.counters, config, self._options.interval_ns is None, context)
+
     def _await_samples(self, count: int) -> None:
         """Counted rather than timed: a cycle trigger or an idle GPU stretches the interval."""
         if not (self._sampler and self.working):
@@ -152,3 +164,8 @@ class Sampling:
             progress = zip(self._sampler.drain(), targets, strict=True)
             if all(seen < 0 or seen >= target for seen, target in progress):
                 return
+
+
+def _release_quietly(ordinal: int) -> None:
+    with contextlib.suppress(driver.DriverError):  # the program may have reset the device
+        driver.release(ordinal)

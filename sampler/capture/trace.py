@@ -32,7 +32,7 @@ class Trace:
         self._waiting: list[dict[str, Records]] = []
         self._earliest_lead_ns = 0
 
-    def receive(self, anchor_thread: int) -> None:
+    def receive(self, anchor_thread: int | None, sampling_thread: int | None) -> None:
         """Fetch what CUPTI has delivered, and hand the anchors among it to the clock."""
         delivery = _native.take_trace()
         self._names += [name.decode(errors="backslashreplace") for name in delivery["new_names"]]
@@ -47,7 +47,7 @@ class Trace:
         anchors = np.flatnonzero(ours & np.isin(calls["name"], anchor_names))
         anchors = anchors[np.argsort(calls["start"][anchors])]
         self._clock.learn(calls["start"][anchors], calls["end"][anchors])
-        batch["calls"] = _rows(calls, ~ours)
+        batch["calls"] = _rows(calls, ~ours & (calls["thread"] != sampling_thread))
         self._waiting.append(batch)
 
     def take(self) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:

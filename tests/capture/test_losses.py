@@ -1,0 +1,142 @@
+"""Lost samples, lost records and work that tracing does not see."""
+
+import re
+
+import pytest
+from support.live import run_live
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        ["overflow"],
+        ["overflow", "overflow-unknown-error", "no-reconfigure", "one-pm-thread"],
+        ["overflow", "disable-finalizes", "initialize-disables-tracing"],
+        ["full-image"],
+    ],
+    ids=str,
+)
+def test_a_hole_is_marked_and_sampling_carries_on(faults):
+    outcome = run_live(
+        """
+        with sampler.record() as rec:
+            time.sleep(0.1)
+            gpu.spin(100_000_000)
+            pause(0.5)
+            gpu.spin(1_000_000)
+        result = [rec.kernels.to_dict("records"), doubts(rec), rec.samples["start_ns"].min(), rec.info]
+        """,
+        faults=faults,
+    )
+    (*hit, after), doubts, first_sample, info = outcome.result
+    assert "samples_lost: GPU 0: the samples have 1 hole" in " ".join(doubts)
+    assert first_sample < info["block_start_ns"] + 1e6
+    assert (after["coverage"], info["interval_ns"]) == (1, 100_000)
+    assert after["sm_active_pct"] == pytest.approx(100, abs=1)
+    if "disable-finalizes" not in faults:  # which also takes the record of a running kernel
+        assert hit[0]["quality"] in ("partial", "none")
+        assert hit[0]["dram_read_bytes"] != hit[0]["dram_read_bytes"]
+
+
+def test_a_slow_host_coarsens_auto_but_stops_a_chosen_interval():
+    outcome = run_live(
+        """
+        def work():
+            gpu.spin(1_000_000)
+            pause(1.5)
+            gpu.spin(20_000_000)
+
+        sampler.record(memory_limit="32MiB")(work)()
+        auto = sampler.last()
+        sampler.record(interval="100us", memory_limit="32MiB")(work)()
+        chosen = sampler.last()
+        result = [[rec.kernels["coverage"].tolist(), list(map(str, rec.findings))] for rec in (auto, chosen)]
+        """,
+        faults="slow-evaluation=300",
+    )
+    (coverage, findings), (burst, stop) = outcome.result
+    assert coverage == [1, 1]
+    assert re.search(r"interval_coarsened.* raised to [125] ms", " ".join(findings))
+    assert burst == [1, 0]
+    assert re.search(r'stopped at \d+.* interval="[125] ms" would have lasted', " ".join(stop))
+
+
+def test_lost_and_misstamped_records_are_counted_and_the_rest_kept():
+    outcome = run_live("""
+        result = {}
+        for fault in ("dropped-records=2", "zero-stamps=2", "foreign-clock=2"):
+            switch(fault)
+            with sampler.record([]) as rec:
+                for _ in range(10):
+                    gpu.empty()
+            switch(fault[:-1] + "0")
+            result[fault] = [len(rec.kernels), doubts(rec), rec.info["lost_records"]]
+    """)
+    for count, (doubt,), lost in outcome.result.values():
+        assert count == 8
+        assert doubt.startswith("records_lost")
+        assert sum(lost.values()) == 2
+
+
+MISSING_RECORDS = """
+result = []
+for _ in range(3):
+    with sampler.record() as rec, sampler.region("work"):
+        gpu.spin(5_000_000)
+    result.append({"codes": sorted(codes(rec)), "order": rec.info["enable_order"], "rows": list(rec.summary().index), **rec.regions.loc["work"]})
+"""
+
+
+def test_missing_kernel_records_make_the_next_recording_try_the_other_order():
+    faults = "no-kernel-records-if-sampling-first"
+    first, *later = run_live(MISSING_RECORDS, faults=faults).result
+    assert {"no_kernel_records", "untraced_work"} <= set(first["codes"])
+    assert first["rows"] == ["[untraced work]"]
+    for each in later:
+        assert (each["order"], each["timing_source"]) == ("tracing-first", "kernels")
+        assert each["codes"] == ["simulated_device"]
+
+
+def test_regions_fall_back_to_cuda_events_and_say_so():
+    _, *later = run_live(MISSING_RECORDS, faults="no-kernel-records").result
+    for each in later:
+        assert each["timing_source"] == "cuda_events"
+        assert 5e6 <= each["gpu_time_ns"] < 3e7
+        assert each["sm_active_pct"] * each["gpu_time_ns"] == pytest.approx(100 * 5e6, rel=0.05)
+
+
+def test_another_process_is_untraced_work():
+    code = """
+        with sampler.record() as rec:
+            time.sleep(0.05)
+        result = [sorted(codes(rec)), rec.summary().loc["[untraced work]", "sm_active_pct"]]
+    """
+    codes, activity = run_live(code, faults="other-process").result
+    assert {"other_process", "untraced_work"} <= set(codes)
+    assert activity > 10
+
+
+def test_child_kernels_are_untraced_work():
+    code = """
+        with sampler.record() as rec:
+            gpu.empty()
+        result = [len(rec.kernels), doubts(rec), rec.summary().loc["[untraced work]", "total_ns"]]
+    """
+    count, (doubt,), total_ns = run_live(code, scenario="sampler_empty ns=2000 child_ns=5e6").result
+    assert count == 1
+    assert "dynamic parallelism" in doubt
+    assert total_ns == pytest.approx(5e6, rel=0.1)
+
+
+def test_a_kernel_that_faults_does_not_lose_the_recording():
+    outcome = run_live("""
+        small = gpu.allocate(4096)
+        with sampler.record() as rec:
+            gpu.spin(100_000)
+            pause()
+            gpu.read(small, 1 << 20)
+        result = [rec.kernels["name"][0], doubts(rec)]
+    """)
+    assert outcome.result[0] == "sampler_spin"
+    assert "device_error" in " ".join(outcome.result[1])
+    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in " ".join(outcome.result[1])
