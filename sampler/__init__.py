@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
+from types import ModuleType
 
 from sampler.errors import (
     CounterPermissionError,
     CountersBusyError,
     FileFormatError,
     LibraryError,
+    LimitError,
     MetricError,
     NoDeviceError,
     SamplerError,
@@ -17,7 +20,10 @@ from sampler.errors import (
 
 TYPE_CHECKING = False  # importing `typing` would cost more than the rest of this file
 if TYPE_CHECKING:
+    from sampler.bench.api import bench
+    from sampler.bench.comparison import compare
     from sampler.capture.regions import region
+    from sampler.limits.verdicts import assert_limits
     from sampler.live import last, record, start, stop
     from sampler.loading import load
     from sampler.model.findings import Finding
@@ -32,11 +38,15 @@ __all__ = [
     "FileFormatError",
     "Finding",
     "LibraryError",
+    "LimitError",
     "MetricError",
     "NoDeviceError",
     "Recording",
     "SamplerError",
     "SamplerWarning",
+    "assert_limits",
+    "bench",
+    "compare",
     "last",
     "list_metrics",
     "load",
@@ -51,6 +61,9 @@ __all__ = [
 _MODULE_OF = {
     "Finding": "model.findings",
     "Recording": "recording",
+    "bench": "bench.api",
+    "compare": "bench.comparison",
+    "assert_limits": "limits.verdicts",
     "last": "live",
     "list_metrics": "planning",
     "load": "loading",
@@ -71,3 +84,13 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing a subpackage binds its name here, which would hide the function of that name.
+        if not (name in _MODULE_OF and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -13,7 +13,7 @@ from sampler.model.findings import Finding
 from sampler.units import format_duration
 
 # The other reasons, such as "idle" and "app_clocks", are states that someone chose.
-_THROTTLES = {
+THROTTLES = {
     "power_cap": "the power cap",
     "hw_slowdown": "a hardware slowdown",
     "sw_thermal": "the driver's thermal limit",
@@ -85,12 +85,12 @@ def _throttled(telemetry: pd.DataFrame) -> Iterator[Finding]:
     for device, readings in telemetry.groupby("device"):
         counts = readings["throttle_reasons"].value_counts()
         held = {
-            str(text): {reason.strip() for reason in str(text).split(",")} & _THROTTLES.keys()
+            str(text): {reason.strip() for reason in str(text).split(",")} & THROTTLES.keys()
             for text in counts[counts > 0].index
         }
         reasons = set[str]().union(*held.values())
         if reasons:
-            causes = " and ".join(f"{v} ({k})" for k, v in _THROTTLES.items() if k in reasons)
+            causes = " and ".join(f"{v} ({k})" for k, v in THROTTLES.items() if k in reasons)
             count = sum(counts[text] for text, found in held.items() if found)
             yield Finding(
                 "throttled",

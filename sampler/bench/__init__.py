@@ -1,0 +1,1 @@
+"""Repeat and measure: `sampler.bench` and `sampler.compare`."""

@@ -1,0 +1,169 @@
+"""`sampler.bench`."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
+
+from sampler import live
+from sampler.bench import cases, settings
+from sampler.bench.progress import Progress
+from sampler.bench.result import Benchmark
+from sampler.bench.sweep import Sweep
+from sampler.bench.trial import Trial
+from sampler.bench.workspace import Workspace
+from sampler.capture import driver, streams
+from sampler.errors import SamplerWarning, UsageError
+from sampler.model.findings import warn_about
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Function = Callable[..., Any]
+Cache = Literal["cold", "warm"]
+Arguments = Sequence[Any] | Callable[..., Sequence[Any]]
+Keywords = Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None
+Parameters = Mapping[str, Iterable[Any]]
+
+
+class _Options(TypedDict, total=False):
+    metrics: Iterable[str] | None
+    interval: str | timedelta
+    flops: float | Callable[..., float] | None
+    bytes: float | str | Callable[..., float] | None
+    precision: float
+    time_limit: str | timedelta
+    min_repeats: int
+    name: str | None
+    progress: bool | None
+
+
+@overload
+def bench(
+    fn: Mapping[Any, Function],
+    args: Arguments = (),
+    kwargs: Keywords = None,
+    cache: Cache = "cold",
+    *,
+    sweep: Parameters | None = None,
+    **options: Unpack[_Options],
+) -> Sweep: ...
+@overload
+def bench(
+    fn: Function,
+    args: Arguments = (),
+    kwargs: Keywords = None,
+    cache: Cache = "cold",
+    *,
+    sweep: None = None,
+    **options: Unpack[_Options],
+) -> Benchmark: ...
+@overload
+def bench(
+    fn: Function,
+    args: Arguments = (),
+    kwargs: Keywords = None,
+    cache: Cache = "cold",
+    *,
+    sweep: Parameters,
+    **options: Unpack[_Options],
+) -> Sweep: ...
+def bench(
+    fn: Function | Mapping[Any, Function],
+    args: Arguments = (),
+    kwargs: Keywords = None,
+    cache: Cache = "cold",
+    *,
+    metrics: Iterable[str] | None = None,
+    interval: str | timedelta = "auto",
+    flops: float | Callable[..., float] | None = None,
+    bytes: float | str | Callable[..., float] | None = None,
+    precision: float = 0.01,
+    time_limit: str | timedelta = "5s",
+    min_repeats: int = 20,
+    name: str | None = None,
+    sweep: Parameters | None = None,
+    progress: bool | None = None,
+) -> Benchmark | Sweep:
+    """Measure the GPU time and the counters of one call of `fn(*args, **kwargs)`.
+
+    Args:
+        fn: A callable, or a dict of them by name, which take turns and give a `Sweep`.
+        args: Its arguments. In a sweep, this, `kwargs`, `flops` and `bytes` may each be a
+            function of the parameters.
+        kwargs: Its keyword arguments.
+        cache: "cold" flushes L2 before every call. "warm" leaves what the last call left.
+        metrics: As for `record`, but they need not fit one pass. [] is times alone.
+        interval: The time between samples. "auto" follows the measured duration.
+        flops: Operations per call, for `flops_per_s`.
+        bytes: Bytes moved per call, for `bytes_per_s`.
+        precision: Stop once the 95% confidence interval is within this fraction of the median.
+        time_limit: The limit for each case, not counting a first call that may compile.
+        min_repeats: The fewest measured calls.
+        name: What to call the result. By default, the callable's name.
+        sweep: Values for each parameter. Every combination is measured, giving a `Sweep`.
+            A parameter goes to `fn` as a keyword, unless `args` or `kwargs` takes it.
+        progress: Show a progress bar. By default, for several cases in a terminal or notebook.
+    """
+    chosen = settings.parse(cache, metrics, interval, precision, time_limit, min_repeats)
+    functions, points = cases.named(fn, name), cases.points(sweep)
+    inputs = cases.Inputs(args, kwargs, flops, bytes)
+    is_dict = isinstance(fn, Mapping)
+    is_single = sweep is None and not is_dict
+    results: dict[tuple[Any, ...], Benchmark] = {}
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore", SamplerWarning)  # the result warns, once for all batches
+        bar = Progress(len(points) * len(functions), progress)
+        cleanup.callback(bar.close)
+        workspace = Workspace(chosen.cache == "cold", cleanup)
+        for point in points:
+            measured = _measure(
+                inputs.cases(functions, point), chosen, workspace, bar, len(results)
+            )
+            for key, result in zip(functions, measured, strict=True):
+                if not is_single:
+                    result.value = None  # a sweep's outputs together could fill the GPU
+                results[(*point.values(), *[key] * is_dict)] = result
+    swept = Sweep([*points[0], *["name"] * is_dict], results)
+    outcome = swept.results[0] if is_single else swept
+    warn_about(outcome.findings, stacklevel=2)
+    return outcome
+
+
+def _measure(
+    together: Sequence[settings.Case],
+    chosen: settings.Settings,
+    workspace: Workspace,
+    bar: Progress,
+    done: int,
+) -> list[Benchmark]:
+    """The cases take turns until all are done, so that drift falls on them alike."""
+    _require_a_free_gpu()
+    trials = []
+    for case in together:
+        bar.show(done, case.name)
+        trials.append(Trial(case, chosen, workspace))
+    while (finished := sum(trial.is_done for trial in trials)) < len(trials):
+        for case, trial in zip(together, trials, strict=True):
+            if not trial.is_out_of_time:
+                bar.show(done + finished, case.name)
+                trial.measure()
+    return [trial.result() for trial in trials]
+
+
+def _require_a_free_gpu() -> None:
+    if live._running is not None:
+        raise UsageError(
+            "bench makes recordings of its own, and one is already running in this process. "
+            "Call it outside `with sampler.record():`, and read the result's `recordings`."
+        )
+    driver.initialize()
+    if streams.is_capturing():
+        raise UsageError(
+            "bench waits for the GPU, which would break the graph capture in progress. "
+            "Finish the capture, then pass bench the graph's replay."
+        )

@@ -1,0 +1,173 @@
+"""Whether one benchmark is faster than another. Needs only their summaries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from sampler.bench.statistics import critical
+from sampler.errors import UsageError
+
+if TYPE_CHECKING:
+    from sampler.bench.result import Benchmark
+
+FORMAT = 1
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+Summary = Mapping[str, Any]
+
+_CONDITIONS = ("gpu", "cache", "timing_source")
+_CLOCK_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """The candidate against the baseline. A `change` of 0.05 means 5% more time."""
+
+    verdict: Verdict
+    change: float
+    low: float  # the 95% confidence interval of the change
+    high: float
+    threshold: float
+    time: str
+    baseline: Summary
+    candidate: Summary
+    notes: list[str]
+
+    @property
+    def counters(self) -> dict[str, tuple[float, float]]:
+        """Each metric that both measured: its value per call before and after."""
+        before, after = _counters(self.baseline), _counters(self.candidate)
+        return {name: (value, after[name]) for name, value in before.items() if name in after}
+
+    def __repr__(self) -> str:
+        from sampler.bench import display
+
+        return display.plain(display.comparison(self))
+
+    def _repr_html_(self) -> str:
+        from sampler.bench import display
+
+        return display.fragment(display.comparison(self))
+
+
+def compare(
+    baseline: Benchmark | Summary,
+    candidate: Benchmark | Summary,
+    *,
+    threshold: float = 0.02,
+    time: Literal["busy", "span"] = "busy",
+) -> Comparison:
+    """Say whether `candidate` is faster or slower than `baseline`, the same, or inconclusive.
+
+    Args:
+        baseline: A result of `bench`, or what its `to_dict` gave.
+        candidate: Likewise. GPU model, cache mode and timing source must match the baseline's.
+        threshold: The least change that matters, as a fraction.
+        time: Compare the GPU's busy time, or the span from first start to last end.
+    """
+    if not (is_number(threshold) and threshold >= 0):
+        raise UsageError(f"threshold must be a fraction, such as 0.05 for 5%, not {threshold!r}.")
+    if time not in ("busy", "span"):
+        raise UsageError(f'time must be "busy" or "span", not {time!r}.')
+    before, after = _summary(baseline, "baseline"), _summary(candidate, "candidate")
+    _require_alike(before, after)
+    shift = math.log(after[time]["median_ns"]) - math.log(before[time]["median_ns"])
+    error, freedom = _combined_error(before[time], after[time])
+    reach = critical(0.95, freedom) * error
+    change, low, high = (math.expm1(min(shift + side, 700)) for side in (0, -reach, reach))
+
+    verdict: Verdict = "inconclusive"
+    # Stricter than the interval shown: a false alarm in CI costs more than a second look.
+    if abs(change) > threshold and abs(shift) > critical(0.99, freedom) * error:
+        verdict = "slower" if change > 0 else "faster"
+    elif -threshold <= low and high <= threshold:
+        verdict = "same"
+    notes = list(_notes(before, after, verdict))
+    return Comparison(verdict, change, low, high, threshold, time, before, after, notes)
+
+
+def is_number(value: Any) -> bool:
+    try:
+        return not isinstance(value, bool) and math.isfinite(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _summary(given: Any, role: str) -> Summary:
+    summary = given.to_dict() if hasattr(given, "to_dict") else given
+    version = summary.get("format") if isinstance(summary, Mapping) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise UsageError(f"The {role} has format {version}, from a newer sampler. Upgrade it.")
+    if version != FORMAT or not _is_whole(summary):
+        raise UsageError(
+            f"The {role} is neither one result of sampler.bench nor what its to_dict() gave. "
+            "Measure it again, or pick one case of a sweep."
+        )
+    return dict(summary)
+
+
+def _is_whole(summary: Summary) -> bool:
+    conditions = summary.get("conditions")
+    return (
+        isinstance(conditions, Mapping)
+        and all(isinstance(conditions.get(key), str) for key in _CONDITIONS)
+        and all(_is_estimate(summary.get(time)) for time in ("busy", "span"))
+    )
+
+
+def _is_estimate(entry: Any) -> bool:
+    if not (isinstance(entry, Mapping) and is_number(entry.get("median_ns"))):
+        return False
+    error, freedom = entry.get("error"), entry.get("freedom")
+    has_error = is_number(error) and 0 <= entry["error"] < 1e6 and is_number(freedom)
+    return entry["median_ns"] > 0 and (error is None or (has_error and entry["freedom"] >= 1))
+
+
+def _require_alike(before: Summary, after: Summary) -> None:
+    old, new = before["conditions"], after["conditions"]
+    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    if keys:
+        unlike = "; ".join(f"{key} is {old.get(key)!r} against {new.get(key)!r}" for key in keys)
+        raise UsageError(
+            f"These were measured under unlike conditions, and cannot be compared: {unlike}. "
+            "Measure the baseline again under the candidate's."
+        )
+
+
+def _combined_error(*estimates: Summary) -> tuple[float, float]:
+    """The error of a difference, and its degrees of freedom by Welch's approximation."""
+    if any(each.get("error") is None for each in estimates):
+        return math.nan, 1
+    variance = sum(each["error"] ** 2 for each in estimates)
+    weight = sum(each["error"] ** 4 / each["freedom"] for each in estimates)
+    return math.sqrt(variance), variance**2 / weight if weight else 1
+
+
+def _counters(summary: Summary) -> dict[str, float]:
+    counters = summary.get("counters")
+    return {
+        name: entry["value"]
+        for name, entry in (counters.items() if isinstance(counters, Mapping) else ())
+        if isinstance(entry, Mapping) and is_number(entry.get("value"))
+    }
+
+
+def _notes(before: Summary, after: Summary, verdict: Verdict) -> Iterator[str]:
+    old, new = before.get("sm_clock_hz") or 0, after.get("sm_clock_hz") or 0
+    clocked = is_number(old) and is_number(new) and min(old, new) > 0
+    if clocked and abs(new / old - 1) > _CLOCK_TOLERANCE:
+        yield (
+            f"The SM clock went from {old / 1e6:.0f} to {new / 1e6:.0f} MHz, which alone changes "
+            f"the time of compute-bound work by {old / new - 1:+.1%}."
+        )
+    for role, summary in (("baseline", before), ("candidate", after)):
+        if summary.get("throttled"):
+            yield f"The {role} was throttled."
+        if summary.get("converged") is False:
+            yield f"The {role} did not converge."
+    if before["conditions"]["timing_source"] != "kernels":
+        yield "Both were timed by CUDA events, whose launch cost hides part of any change."
+    if verdict == "inconclusive":
+        yield "To decide, measure both again with a smaller precision= and a longer time_limit=."

@@ -1,0 +1,207 @@
+"""What `bench` measured for one callable."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from sampler.analysis.frames import detached
+from sampler.bench import display, statistics, tables
+from sampler.bench.batch import Batch
+from sampler.bench.comparison import FORMAT
+from sampler.bench.findings import findings_of, unmet
+from sampler.bench.settings import Case, Settings
+from sampler.bench.statistics import Estimate
+from sampler.model.findings import Finding
+from sampler.recording import Recording
+
+_VERSIONS = ("sampler_version", "cupti_version", "driver_cuda_version")
+
+
+class Benchmark:
+    """GPU time and counters per call. Each table is a copy, so changing it changes nothing here."""
+
+    def __init__(
+        self,
+        case: Case,
+        settings: Settings,
+        batches: Sequence[Batch],
+        *,
+        least_batches: int,
+        is_settled: bool,
+        refused: Mapping[str, str],
+        value: Any,
+    ) -> None:
+        self.name = case.name
+        self.value = value  # what the callable returned last
+        self._flops, self._bytes = case.flops, case.bytes
+        self._settings, self._batches = settings, tuple(batches)
+        self._least_batches, self._is_settled = least_batches, is_settled
+        self._refused = dict(refused)
+
+    @property
+    def time_ns(self) -> float:
+        """The median time for which a call kept the GPU busy."""
+        return self.busy.median_ns
+
+    @cached_property
+    def busy(self) -> Estimate:
+        """The time in which any kernel or transfer of a call ran. Overlap counts once."""
+        return statistics.estimate(self._times("busy_ns"))
+
+    @cached_property
+    def span(self) -> Estimate:
+        """From a call's first start on the GPU to its last end, gaps included."""
+        return statistics.estimate(self._times("span_ns"))
+
+    @property
+    def drift(self) -> float:
+        """How much longer the last third of the repeats took than the first, as a fraction."""
+        return statistics.drift(self._times("busy_ns"))
+
+    @property
+    def converged(self) -> bool:
+        """Whether the precision and the number of repeats that were asked for were reached."""
+        return not self._unmet
+
+    @property
+    def flops_per_s(self) -> float:
+        return self._flops / self.time_ns * 1e9
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self._bytes / self.time_ns * 1e9
+
+    @property
+    def sm_clock_hz(self) -> float:
+        """The median over the repeats: from the counters where sampled, else from NVML."""
+        known = self._repeats["sm_clock_hz"].dropna()
+        return float(known.median()) if len(known) else math.nan
+
+    @property
+    def conditions(self) -> dict[str, str]:
+        """What two results must share to be compared."""
+        last = self._batches[-1]
+        return {
+            "gpu": " + ".join(device.name for device in last.recording.data.devices),
+            "cache": self._settings.cache,
+            "timing_source": str(last.timing_source),
+        }
+
+    @property
+    def interval_ns(self) -> int | None:
+        """The sampling interval of the last batch, or None if nothing was sampled."""
+        interval: int | None = self.recordings[-1].data.info.get("interval_ns")
+        return interval
+
+    @property
+    def recordings(self) -> tuple[Recording, ...]:
+        """One per batch. Beside the repeats they hold the regions "flush" and "lead-in"."""
+        return tuple(batch.recording for batch in self._batches)
+
+    @property
+    def repeats(self) -> pd.DataFrame:
+        """A row per measured call, in the order in which they ran."""
+        return detached(self._repeats)
+
+    @property
+    def counters(self) -> pd.DataFrame:
+        """A row per metric: its median `value` per call, `low`, `high` and `quality`."""
+        return detached(self._counters)
+
+    @property
+    def kernels(self) -> pd.DataFrame:
+        """A row per kernel name, with its launches, time and counters per call."""
+        return detached(self._kernels)
+
+    @property
+    def transfers(self) -> pd.DataFrame:
+        """A row per kind of copy or memset, with its count, bytes and time per call."""
+        return tables.transfers(self._batches)
+
+    @property
+    def unavailable(self) -> dict[str, str]:
+        """Each metric that was wanted and has no value, and why."""
+        reasons = dict(self._refused)
+        for recording in self.recordings:
+            reasons |= recording.data.info.get("unavailable", {})
+        counters = self._counters
+        for name in counters.index[counters["quality"].isin(["partial", "none"])]:
+            if any(name in r.metrics and r.data.info.get("counters") for r in self.recordings):
+                reasons[name] = "no repeat was sampled throughout"
+        measured = counters.index[counters["repeats"] > 0]
+        return {name: reason for name, reason in reasons.items() if name not in measured}
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What to know before relying on the numbers."""
+        return findings_of(self, self._settings, self._unmet, self._is_settled, self._empty_calls)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A small summary for JSON, which `sampler.compare` takes in place of the result."""
+        repeats, info = self._repeats, self.recordings[-1].data.info
+        summary = {
+            "format": FORMAT,
+            "name": self.name,
+            "conditions": self.conditions,
+            "time_ns": self.time_ns,
+            "busy": asdict(self.busy),
+            "span": asdict(self.span),
+            "repeats": len(repeats),
+            "batches": len(self._batches),
+            "converged": self.converged,
+            "drift": self.drift,
+            "sm_clock_hz": self.sm_clock_hz,
+            "throttled": bool(repeats["throttled"].any()),
+            "kernels": tables.typical(repeats["kernels"]),
+            "transfers": tables.typical(repeats["transfers"]),
+            "counters": self._counters[["value", "low", "high", "quality"]].to_dict("index"),
+            "flops_per_s": self.flops_per_s,
+            "bytes_per_s": self.bytes_per_s,
+            "findings": [finding.code for finding in self.findings],
+            "info": {key: info.get(key) for key in _VERSIONS} | {"interval_ns": self.interval_ns},
+        }
+        return {key: _for_json(value) for key, value in summary.items()}
+
+    def __repr__(self) -> str:
+        return display.plain(display.benchmark(self))
+
+    def _repr_html_(self) -> str:
+        return display.fragment(display.benchmark(self))
+
+    def _times(self, column: str) -> list[float]:
+        return [time for batch in self._batches for time in batch.times[column].tolist()]
+
+    @property
+    def _empty_calls(self) -> int:
+        return sum(batch.calls - len(batch.times) for batch in self._batches)
+
+    @cached_property
+    def _unmet(self) -> list[str]:
+        repeats = sum(len(batch.times) for batch in self._batches)
+        return unmet(self.busy, repeats, len(self._batches), self._least_batches, self._settings)
+
+    @cached_property
+    def _repeats(self) -> pd.DataFrame:
+        return tables.repeats(self._batches)
+
+    @cached_property
+    def _counters(self) -> pd.DataFrame:
+        return tables.counters(self._batches, [*(self._settings.metrics or ()), *self._refused])
+
+    @cached_property
+    def _kernels(self) -> pd.DataFrame:
+        return tables.kernels(self._batches)
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _for_json(entry) for key, entry in value.items()}
+    if isinstance(value, float):
+        return float(f"{value:.10g}") if math.isfinite(value) else None
+    return value

@@ -1,0 +1,115 @@
+"""Several benchmarks side by side: a dict of callables, swept parameters, or both."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from sampler.bench import display, plot, tables
+from sampler.bench.comparison import compare
+from sampler.bench.result import Benchmark
+from sampler.model.findings import Finding
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_QUALITIES = ("good", "mixed", "partial", "none")
+_CASES_NAMED = 3
+
+
+class Sweep(Mapping[Any, Benchmark]):
+    """A `Benchmark` per case, under the keys that index `table`."""
+
+    def __init__(self, levels: Sequence[str], results: Mapping[tuple[Any, ...], Benchmark]) -> None:
+        """`levels` names the parts of a key: the swept parameters, then "name" for a dict."""
+        self._levels, self._results = list(levels), dict(results)
+
+    def __getitem__(self, key: Any) -> Benchmark:
+        return self._results[(key,) if len(self._levels) == 1 else key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (key[0] if len(key) == 1 else key for key in self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    @property
+    def results(self) -> list[Benchmark]:
+        return list(self._results.values())
+
+    @property
+    def metrics(self) -> list[str]:
+        """The metric columns of `table`."""
+        return list(dict.fromkeys(name for each in self.results for name in each.counters.index))
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row per case. `change` and `verdict` are against the dict's first callable."""
+        rows, firsts = [], dict[tuple[Any, ...], Benchmark]()
+        for key, result in self._results.items():
+            row, counters = _times(result), result.counters
+            if self._levels[-1] == "name":
+                row |= _against(firsts.setdefault(key[:-1], result), result)
+            grades = counters["quality"][counters["repeats"] > 0]
+            row["quality"] = max(grades, key=_QUALITIES.index, default="none")
+            values = {str(name): value for name, value in counters["value"].items()}
+            rows.append(row | values | {"sm_clock_hz": result.sm_clock_hz})
+        if len(self._levels) == 1:
+            index = pd.Index(list(self), name=self._levels[0], tupleize_cols=False)
+        else:
+            index = pd.MultiIndex.from_tuples(list(self), names=self._levels)
+        return pd.DataFrame(rows, index=index)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One per code, worded for the first case that has it, and naming the others."""
+        cases: dict[str, list[tuple[str, Finding]]] = {}
+        for result in self.results:
+            for finding in result.findings:
+                cases.setdefault(finding.code, []).append((result.name, finding))
+        return [self._merged(found) for found in cases.values()]
+
+    def plot(self, y: str = "time_ns") -> Figure:
+        """Draw a column of `table`: lines over the first parameter, or bars for a plain dict."""
+        sources = dict.fromkeys(display.conditions(each.conditions) for each in self.results)
+        return plot.draw(self.table, y, "; ".join(sources), self.findings)
+
+    def __repr__(self) -> str:
+        return display.plain(display.sweep(self))
+
+    def _repr_html_(self) -> str:
+        return display.fragment(display.sweep(self))
+
+    def _merged(self, found: list[tuple[str, Finding]]) -> Finding:
+        (name, first), others = found[0], [name for name, _ in found[1:]]
+        if len(found) == len(self) and all(finding == first for _, finding in found):
+            return first
+        listed = ", ".join(others) if len(others) <= _CASES_NAMED else f"{len(others)} more cases"
+        also = f" Likewise in {listed}." if others else ""
+        return Finding(first.code, f"In {name}: {first.message}{also}")
+
+
+def _times(result: Benchmark) -> dict[str, Any]:
+    repeats = result.repeats
+    return {
+        "time_ns": result.time_ns,
+        "low_ns": result.busy.low_ns,
+        "high_ns": result.busy.high_ns,
+        "span_ns": result.span.median_ns,
+        "timing_source": result.conditions["timing_source"],
+        "repeats": len(repeats),
+        "converged": result.converged,
+        "kernels": tables.typical(repeats["kernels"]),
+        "flops_per_s": result.flops_per_s,
+        "bytes_per_s": result.bytes_per_s,
+    }
+
+
+def _against(first: Benchmark, result: Benchmark) -> dict[str, Any]:
+    if first is result or first.conditions != result.conditions:
+        return {"change": math.nan, "verdict": None}
+    compared = compare(first, result)
+    return {"change": compared.change, "verdict": compared.verdict}
