@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, overload
 
 from sampler.capture import options
+from sampler.capture.decorating import F, inside
 from sampler.capture.recorder import Recorder, Source
 from sampler.errors import UsageError
 from sampler.model.data import RecordingData
 from sampler.model.findings import Finding, warn_about
 from sampler.recording import Recording
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class _Result:
@@ -72,17 +69,12 @@ class Session:
             if error is None:  # with warnings as errors, the block's own exception still wins
                 raise
 
-    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        @functools.wraps(function)
-        def recorded(*args: P.args, **kwargs: P.kwargs) -> R:
-            with Session(self._options):
-                return function(*args, **kwargs)
-
-        return recorded
+    def __call__(self, function: F) -> F:
+        return inside(lambda: Session(self._options), function)
 
 
 @overload
-def record(metrics: Callable[P, R], /) -> Callable[P, R]: ...
+def record(metrics: F, /) -> F: ...
 @overload
 def record(
     metrics: Iterable[str] | None = None,

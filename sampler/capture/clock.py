@@ -8,7 +8,9 @@ two readings of the host's clock, and its record ties the one clock to the other
 from __future__ import annotations
 
 import ctypes
+import functools
 import time
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,12 +26,21 @@ _SLACK_NS = 1_000_000_000  # a stamp this far outside the recording is on some o
 _STEP_NS = 1_000_000
 
 
+@functools.cache
+def _anchor_call() -> Callable[[object], int]:
+    # PyDLL keeps the GIL, which could take milliseconds to get back.
+    return ctypes.PyDLL("libcuda.so.1")[ANCHOR_CALL]
+
+
+def _boot_time_ns() -> int:
+    """Changes only when the system clock is set. A pause between the readings can only lower it."""
+    return max(time.time_ns() - time.monotonic_ns() for _ in range(_TRIES))
+
+
 class Clock:
     def __init__(self) -> None:
         self.origin_ns = time.time_ns()
-        self._boot_ns = self.origin_ns - time.monotonic_ns()
-        # PyDLL keeps the GIL, which could take milliseconds to get back.
-        self._anchor_call = getattr(ctypes.PyDLL("libcuda.so.1"), ANCHOR_CALL)
+        self._boot_ns = _boot_time_ns()
         self._brackets: list[tuple[int, int]] = []
         self._stamps: list[int] = []
         self.is_foreign = False
@@ -39,10 +50,10 @@ class Clock:
 
     def anchor(self) -> None:
         """Call while tracing, on a thread that makes this call for no other purpose."""
-        count = ctypes.byref(ctypes.c_int())
+        call, count = _anchor_call(), ctypes.byref(ctypes.c_int())
         for _ in range(_TRIES):
             before = time.time_ns()
-            self._anchor_call(count)
+            call(count)
             self._brackets.append((before, time.time_ns()))
 
     def learn(self, starts: Stamps, ends: Stamps) -> None:
@@ -77,7 +88,7 @@ class Clock:
         return (times > -_SLACK_NS) & (times < self.now() + _SLACK_NS)
 
     def findings(self) -> list[Finding]:
-        step = time.time_ns() - time.monotonic_ns() - self._boot_ns
+        step = _boot_time_ns() - self._boot_ns
         if abs(step) < _STEP_NS:
             return []
         message = (

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from time import time_ns
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
+from sampler.capture.decorating import F, inside
 from sampler.errors import UsageError
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Span:
@@ -107,13 +104,8 @@ class region:
             log.closed.append(span)
         del _open[span.id]
 
-    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        @functools.wraps(function)
-        def in_region(*args: P.args, **kwargs: P.kwargs) -> R:
-            with self:
-                return function(*args, **kwargs)
-
-        return in_region
+    def __call__(self, function: F) -> F:
+        return inside(lambda: self, function)
 
 
 def _after_fork() -> None:

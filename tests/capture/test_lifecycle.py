@@ -54,13 +54,14 @@ def test_an_exception_or_ctrl_c_propagates_and_the_recording_is_kept():
     outcome = run_live("""
         import signal
         warnings.simplefilter("error", sampler.SamplerWarning)  # must not mask the exception
+        soon = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
         result = []
         for kind, action in [
             (ZeroDivisionError, lambda: 1 / 0),
             (SystemExit, sys.exit),
             (KeyboardInterrupt, lambda: signal.raise_signal(signal.SIGINT)),
             # This one arrives while the end of the block waits for the GPU.
-            (KeyboardInterrupt, lambda: (gpu.spin(600_000_000), threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start())),
+            (KeyboardInterrupt, lambda: (gpu.spin(600_000_000), soon.start())),
         ]:
             try:
                 with sampler.record() as rec:
@@ -125,7 +126,7 @@ def test_recordings_in_a_row_keep_every_kernel_with_flat_resources(count):
         def resources():
             gc.collect()
             pages = int(open("/proc/self/statm").read().split()[1])
-            return [pages * 4096 / 2**20, len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))]
+            return [pages / 256, *(len(os.listdir("/proc/self/" + each)) for each in ("task", "fd"))]
 
         with sampler.record():
             pass  # an empty one first has cost other tools their later kernels
@@ -203,7 +204,7 @@ def test_a_recording_that_cannot_start_replaces_no_file(tmp_path):
 def test_buffers_stay_within_the_memory_limit():
     outcome = run_live("""
         def peak_mib():
-            return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line) / 1024
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 
         with sampler.record(interval="100ms"):
             gpu.empty()

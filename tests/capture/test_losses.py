@@ -24,7 +24,8 @@ def test_a_hole_is_marked_and_sampling_carries_on(faults):
             gpu.spin(100_000_000)
             pause(0.5)
             gpu.spin(1_000_000)
-        result = [rec.kernels.to_dict("records"), doubts(rec), rec.samples["start_ns"].min(), rec.info]
+        first_sample = rec.samples["start_ns"].min()
+        result = [rec.kernels.to_dict("records"), doubts(rec), first_sample, rec.info]
         """,
         faults=faults,
     )
@@ -50,7 +51,7 @@ def test_a_slow_host_coarsens_auto_but_stops_a_chosen_interval():
         auto = sampler.last()
         sampler.record(interval="100us", memory_limit="32MiB")(work)()
         chosen = sampler.last()
-        result = [[rec.kernels["coverage"].tolist(), list(map(str, rec.findings))] for rec in (auto, chosen)]
+        result = [[rec.kernels["coverage"], list(map(str, rec.findings))] for rec in (auto, chosen)]
         """,
         faults="slow-evaluation=300",
     )
@@ -83,7 +84,8 @@ result = []
 for _ in range(3):
     with sampler.record() as rec, sampler.region("work"):
         gpu.spin(5_000_000)
-    result.append({"codes": sorted(codes(rec)), "order": rec.info["enable_order"], "rows": list(rec.summary().index), **rec.regions.loc["work"]})
+    facts = {"codes": sorted(codes(rec)), "order": rec.info["enable_order"]}
+    result.append({**facts, "rows": list(rec.summary().index), **rec.regions.loc["work"]})
 """
 
 

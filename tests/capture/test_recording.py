@@ -124,7 +124,7 @@ def test_the_block_waits_for_the_gpu_unless_told_not_to():
             gpu.spin(30_000_000)
         with sampler.record(sync=False) as hasty:
             gpu.spin(2_000_000_000)
-        result = [doubts(waited), waited.kernels["coverage"].tolist(), len(hasty.kernels), doubts(hasty)]
+        result = [doubts(waited), waited.kernels["coverage"], len(hasty.kernels), doubts(hasty)]
     """)
     doubts, coverage, count, hasty_doubts = outcome.result
     assert (doubts, coverage, count) == ([], [1], 0)

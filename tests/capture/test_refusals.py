@@ -48,7 +48,8 @@ with sampler.record([]) as timing:
 switch("denied=0")
 with sampler.record() as rec:
     gpu.spin(1_000_000)
-result["after"] = [doubts(timing), len(timing.kernels), timing.metrics, doubts(rec), rec.kernels["sm_active_pct"][0]]
+result["after"] = [doubts(timing), len(timing.kernels), timing.metrics]
+result["after"] += [doubts(rec), rec.kernels["sm_active_pct"][0]]
 """
     )
     assert outcome.result.pop("after") == [[], 1, {}, [], pytest.approx(100, abs=1)]

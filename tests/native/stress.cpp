@@ -1,0 +1,86 @@
+// Drives the core from several threads at once, without Python, for the sanitizers to watch.
+// Usage: stress LIBCUPTI. Prints what each recording gathered.
+#include <dlfcn.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "core/device.h"
+#include "core/pm_sampler.h"
+#include "core/tracer.h"
+
+using namespace sampler;
+
+#define DRIVER(name, ...) \
+  if (reinterpret_cast<decltype(&name)>(dlsym(RTLD_DEFAULT, #name))(__VA_ARGS__)) std::abort()
+
+constexpr int kThreads = 3, kLaunches = 300;
+
+void launch_many(CUcontext context, CUfunction kernel) {
+  DRIVER(cuCtxSetCurrent, context);
+  for (int launch = 0; launch < kLaunches; ++launch) {
+    DRIVER(cuLaunchKernel, kernel, 1, 1, 1, 32, 1, 1, 0, nullptr, nullptr, nullptr);
+    std::this_thread::sleep_for(std::chrono::microseconds(500));
+  }
+  DRIVER(cuCtxSynchronize, );
+}
+
+void record(CounterSet& counters, CUcontext context, CUfunction kernel, uint64_t interval,
+            bool adaptive) {
+  const Cupti& cupti = counters.cupti();
+  PmSampler sampler;
+  sampler.add(counters, {0, interval, false, false, 16 << 20, 16 << 20, 500}, adaptive,
+              reinterpret_cast<uintptr_t>(context));
+  tracer::start(cupti);
+  sampler.start(0);
+
+  size_t samples = 0, kernels = 0, interruptions = 0;
+  auto harvest = [&](bool forced) {
+    tracer::flush(cupti, forced);
+    kernels += tracer::take().kernels.size();
+    Harvest taken = sampler.take(0);
+    samples += taken.samples.start.size();
+    interruptions += taken.interruptions.size();
+  };
+  std::atomic<bool> done = false;
+  std::thread harvester([&] {
+    for (; !done; std::this_thread::sleep_for(std::chrono::milliseconds(5))) harvest(false);
+  });
+  std::vector<std::thread> launchers;
+  for (int thread = 0; thread < kThreads; ++thread)
+    launchers.emplace_back(launch_many, context, kernel);
+  for (std::thread& launcher : launchers) launcher.join();
+
+  sampler.drain();
+  sampler.finish();
+  done = true;
+  harvester.join();
+  harvest(true);
+  tracer::stop(cupti, false);
+  std::printf("%zu %zu %zu\n", kernels, samples, interruptions);
+}
+
+int main(int, char** argv) {
+  CUcontext context;
+  CUmodule module;
+  CUfunction kernel;
+  DRIVER(cuInit, 0);
+  DRIVER(cuDevicePrimaryCtxRetain, &context, 0);
+  DRIVER(cuCtxSetCurrent, context);
+  DRIVER(cuModuleLoadData, &module,
+         ".version 6.4\n.target sm_60\n.visible .entry sampler_empty() { ret; }");
+  DRIVER(cuModuleGetFunction, &kernel, module, "sampler_empty");
+
+  const Cupti& cupti = Cupti::load(argv[1]);
+  initialize_profiler(cupti);
+  if (tracer::subscriber(cupti) || !sampling_obstacles(cupti, 0).empty()) return 1;
+  MetricHost host(cupti, chip_name(cupti, 0), counter_availability(cupti, 0));
+  if (std::get<0>(host.properties("sm__cycles_active.avg")).empty()) return 1;
+  CounterSet counters(host, {"sm__cycles_active.avg", "gpu__time_duration.sum"});
+
+  record(counters, context, kernel, 500'000, true);  // meets the injected overflow
+  record(counters, context, kernel, 2'000, true);    // coarsens
+  record(counters, context, kernel, 2'000, false);   // stops
+}

@@ -1,0 +1,40 @@
+"""The C++ core under the sanitizers, and against each release's headers."""
+
+import re
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support.installing import RELEASES, ROOT, compiler, nvidia_release, run
+from support.simulated import run_command
+
+pytestmark = pytest.mark.slow
+HERE = Path(__file__).parent
+CORE = sorted((ROOT / "csrc" / "core").glob("*.cpp"))
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_the_core_is_clean_under_the_sanitizers(sanitizers, tmp_path):
+    headers = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "include")
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g", "-pthread", "-ldl"]
+    run(*compiler([headers]), HERE / "stress.cpp", *CORE, *flags, "-o", tmp_path / "stress")
+    outcome = run_command(
+        [tmp_path / "stress", "libcupti.so.13"], sanitize=sanitizers, faults="overflow"
+    )
+    assert "Sanitizer" not in outcome.stderr
+    recordings = [list(map(int, line.split())) for line in outcome.stdout.splitlines()]
+    assert [kernels for kernels, _, _ in recordings] == [900] * 3
+    assert all(samples and interruptions for _, samples, interruptions in recordings)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_struct_sizes_and_record_offsets_match_the_headers(release):
+    folders = sorted(nvidia_release(release).glob("nvidia/*/include"))
+    (header,) = (path for folder in folders for path in folder.glob("cupti_activity.h"))
+    records = {"KERNEL": "Kernel", "COPY": "Memcpy", "PEER_COPY": "MemcpyPtoP", "MEMSET": "Memset"}
+    defines = []
+    for macro, stem in records.items():
+        newest = max(map(int, re.findall(rf"}} CUpti_Activity{stem}(\d+);", header.read_text())))
+        defines.append(f"-D{macro}=CUpti_Activity{stem}{newest}")
+    sources = CORE if release in ("12.8", "newest") else []
+    run(*compiler(folders), "-fsyntax-only", *defines, HERE / "layout.cpp", *sources)

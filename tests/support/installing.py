@@ -1,0 +1,46 @@
+"""Other releases of packages, installed apart under build/ and kept there."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+# CUPTI, and the CUDA headers that its own include.
+RELEASES = {
+    "12.8": [
+        "nvidia-cuda-cupti-cu12==12.8.*",
+        "nvidia-cuda-runtime-cu12==12.8.*",
+        "nvidia-cuda-nvcc-cu12==12.8.*",
+    ],
+    "12.9": [
+        "nvidia-cuda-cupti-cu12==12.9.*",
+        "nvidia-cuda-runtime-cu12==12.9.*",
+        "nvidia-cuda-nvcc-cu12==12.9.*",
+    ],
+    "13.0": ["nvidia-cuda-cupti==13.0.*", "nvidia-cuda-runtime==13.0.*", "nvidia-cuda-crt==13.0.*"],
+    "13.1": ["nvidia-cuda-cupti==13.1.*", "nvidia-cuda-runtime==13.1.*", "nvidia-cuda-crt==13.1.*"],
+    "13.2": ["nvidia-cuda-cupti==13.2.*", "nvidia-cuda-runtime==13.2.*", "nvidia-cuda-crt==13.2.*"],
+    "newest": ["nvidia-cuda-cupti", "nvidia-cuda-runtime", "nvidia-cuda-crt"],
+}
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"exit code {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def nvidia_release(release):
+    """The folder that holds this release's `nvidia` package."""
+    folder = ROOT / "build" / "releases" / release
+    if not (folder / "complete").exists():
+        pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade"]
+        run(*pip, "--target", folder, *RELEASES[release])
+        (folder / "complete").touch()
+    return folder
+
+
+def compiler(include_folders):
+    includes = [f"-isystem{folder}" for folder in include_folders]
+    return ["c++", "-std=c++17", "-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'csrc'}", *includes]
