@@ -126,7 +126,7 @@ def test_recordings_in_a_row_keep_every_kernel_with_flat_resources(count):
         def resources():
             gc.collect()
             pages = int(open("/proc/self/statm").read().split()[1])
-            return [pages / 256, *(len(os.listdir("/proc/self/" + each)) for each in ("task", "fd"))]
+            return [pages / 256, *(len(os.listdir("/proc/self/" + of)) for of in ("task", "fd"))]
 
         with sampler.record():
             pass  # an empty one first has cost other tools their later kernels
