@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from sampler.analysis.intervals import Floats, Mask, divide, sum_by
 from sampler.analysis.layout import Layout
 from sampler.model.metric import Domain, Kind, Metric
+
+_OPPOSITE = {"read": "write", "write": "read"}
+_DIRECTION = re.compile(r"(?<=_)(read|write)(?=[_.])")
 
 
 class Shares:
@@ -55,15 +59,33 @@ class Shares:
         return self._over_cells(self._transfer_busy_ns > 0) if self._has_transfers else 0
 
     @cached_property
+    def _opposite(self) -> Shares | None:
+        """The other direction of DRAM traffic. One bus carries both, so they have one peak."""
+        name = _DIRECTION.sub(lambda word: _OPPOSITE[word[0]], self.metric.name)
+        other = self.layout.metrics.get(name, self.metric)
+        # The busiest channel for reads need not be the busiest for writes.
+        if other is self.metric or other.domain is not Domain.DRAM or ".max" in name:
+            return None
+        return Shares(self.layout, other) if self.peak > 0 and self.layout.peak(other) > 0 else None
+
+    @cached_property
     def to_each_transfer(self) -> Floats:
         """Per pair of transfer and cell."""
+        asked, busy_ns = self._asked_by_transfers, self._transfer_busy_ns
+        if other := self._opposite:
+            needed_ns = asked / self.peak + other._asked_by_transfers / other.peak
+            return _within(asked, needed_ns, busy_ns)
+        return np.fmin(asked, self.peak * busy_ns)
+
+    @cached_property
+    def _asked_by_transfers(self) -> Floats:
         layout, transfers = self.layout, self.layout.transfers
         busy_ns = self._over_cells(self._transfer_busy_ns) + layout.kernel_busy_ns
         part = divide(self._transfer_busy_ns, busy_ns[transfers.cell], 0)
         by_time = self.amount[transfers.cell] * part
         if not self._is_part:
             by_time = transfers.share(self.metric, by_time, layout.kernel_busy_ns > 0)
-        return np.fmin(by_time, self.peak * self._transfer_busy_ns)
+        return by_time
 
     @cached_property
     def _offered(self) -> Floats:
@@ -80,8 +102,16 @@ class Shares:
             return self.per_ns * kernel_ns
         if np.isnan(self.peak):
             return self._offered * (kernel_ns > 0)
+        if other := self._opposite:
+            return _within(self._offered, self._ns_at_peak + other._ns_at_peak, kernel_ns)
         most = self.peak * kernel_ns
         return np.minimum(self._offered, most if self.seen is None else most * self.seen)
+
+    @property
+    def _ns_at_peak(self) -> Floats:
+        """How long what is on offer would take, with the unseen part of a cell like the rest."""
+        ns = self._offered / self.peak
+        return ns if self.seen is None else divide(ns, self.seen, 0)
 
     @cached_property
     def left_over(self) -> Floats:
@@ -99,6 +129,10 @@ class Shares:
         if layout.verdict.untraced.size:
             sure[layout.near_untraced] = 0
         return np.maximum(sure, 0, out=sure)
+
+
+def _within(amount: Floats, needed_ns: Floats, available_ns: Floats) -> Floats:
+    return amount * np.minimum(divide(available_ns, needed_ns, 1), 1)
 
 
 def ratio_parts(layout: Layout, metric: Metric) -> tuple[Metric, Metric] | None:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from sampler.analysis.attribution import Attribution
 from sampler.analysis.intervals import divide
-from sampler.model.metric import Kind
+from sampler.model.metric import Domain, Kind
 
 UNTRACED = "[untraced work]"
 
@@ -54,6 +54,9 @@ def outside_table(attribution: Attribution) -> pd.DataFrame:
             (tally,) = attribution.tallies(outside, metric)
             counted = (tally.seen_ns > 0) | (tally.amount != 0) | (outside.time_ns == 0)
             values[metric.name] = np.where(counted, tally.amount, np.nan)
+        for metric in attribution.metrics.values():
+            if metric.kind is Kind.RATIO and metric.domain is Domain.SM:
+                values.loc[1, metric.name] = np.nan  # idle SMs give it only noise to divide by
         for index, kind in enumerate(("untraced", "idle")):
             if kind == "idle" or outside.time_ns[index]:
                 row = {name: values[name].iloc[index] for name in attribution.metrics}

@@ -91,5 +91,8 @@ def _ratio(metric: Metric, top: Tally, bottom: Tally) -> tuple[Floats, Mask]:
     floor = metric.scale * divide(top.floor, bottom.ceiling, 0)
     ceiling = metric.scale * divide(top.ceiling, bottom.floor, np.inf)
     ceiling = np.fmin(np.where(top.ceiling > 0, ceiling, 0), peak)
+    close = _is_close(value, floor, ceiling, NEGLIGIBLE * peak)
+    if metric.step:  # the parts are rounded percentages times seconds; 1% over 1% says nothing
+        value[bottom.amount < 1.5 * metric.step * bottom.seen_ns / 1e9] = np.nan
     # With nothing to divide by, the ratio is surely undefined, which is no fault of the sampling.
-    return value, _is_close(value, floor, ceiling, NEGLIGIBLE * peak) | (bottom.ceiling == 0)
+    return value, close | (bottom.ceiling == 0)
