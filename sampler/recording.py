@@ -7,9 +7,10 @@ import difflib
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -24,6 +25,9 @@ from sampler.model.cleaning import drop_impossible
 from sampler.model.data import Device, RecordingData
 from sampler.model.findings import Finding, warn_about
 from sampler.model.metric import Metric
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Recording:
@@ -167,6 +171,44 @@ class Recording:
         from sampler.render.export import export
 
         export(self, Path(path), table=table)
+
+    def plot(
+        self,
+        kernel: int | None = None,
+        *,
+        metrics: str | Iterable[str] | None = None,
+        start: str | timedelta | None = None,
+        end: str | timedelta | None = None,
+        device: int | Iterable[int] | None = None,
+    ) -> Figure:
+        """Draw the metrics over time, above the kernels, transfers and regions.
+
+        Args:
+            kernel: A row of `kernels`, to show that launch with time 0 at its start.
+            metrics: The lanes, in order. None is the headline metrics.
+            start: Where the time axis starts, such as "1.5ms" or "-20us".
+            end: Where it ends.
+            device: The ordinal to show, or several. None is all, or the launch's own.
+        """
+        from sampler.render.figures import require_matplotlib
+        from sampler.render.scene import Scene, usual_metrics
+
+        require_matplotlib()
+        from sampler.render.plot import draw
+
+        metrics = usual_metrics(self) if metrics is None else metrics
+        several = isinstance(metrics, Iterable) and not isinstance(metrics, str)
+        names: Iterable[Any] = metrics if several else [metrics]
+        chosen = {metric.name: metric for metric in map(self._metric, names)}
+        return draw(self, Scene(self, kernel, start, end, device), list(chosen.values()), kernel)
+
+    def _repr_html_(self) -> str | None:
+        from sampler.render import html, report
+
+        try:
+            return html.fragment(report.report(self))
+        except SamplerError:  # the plain form says why
+            return None
 
     def __str__(self) -> str:
         from sampler.render.text import render

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sampler.analysis.attribution import Attribution, Rows
-from sampler.analysis.intervals import Intervals, Ints
+from sampler.analysis.intervals import Intervals, Ints, Mask
 from sampler.model import tables
 from sampler.model.data import RecordingData
 
@@ -22,8 +22,14 @@ def region_at_launch(work: pd.DataFrame, data: RecordingData) -> pd.Series[Any]:
     if data.spans.empty and "region" in work:  # a table made elsewhere may already say
         return work["region"].astype("string").astype(object).astype("category")
     paths = data.spans["path"]
-    codes = np.full(len(work), -1)
-    if len(paths) and len(data.calls):
+    codes = np.append(paths.cat.codes.to_numpy(), -1)[span_at_launch(work, data)]
+    return pd.Series(pd.Categorical.from_codes(codes, categories=paths.cat.categories))
+
+
+def span_at_launch(work: pd.DataFrame, data: RecordingData) -> Ints:
+    """The row of that region's span, or -1."""
+    rows = np.full(len(work), -1)
+    if len(data.spans) and len(data.calls):
         # Calls are in start order, so a runtime call comes before the driver call that it makes.
         calls = data.calls.dropna(subset="correlation_id").drop_duplicates("correlation_id")
         call = pd.Index(calls["correlation_id"]).get_indexer(pd.Index(work["correlation_id"]))
@@ -33,8 +39,20 @@ def region_at_launch(work: pd.DataFrame, data: RecordingData) -> pd.Series[Any]:
         homeless = span < 0
         recorder = _NO_THREAD if data.recording_thread is None else data.recording_thread
         span[homeless] = _innermost(data.spans, times[homeless], np.full(homeless.sum(), recorder))
-        codes[known] = np.append(paths.cat.codes.to_numpy(), -1)[span]
-    return pd.Series(pd.Categorical.from_codes(codes, categories=paths.cat.categories))
+        rows[known] = span
+    return rows
+
+
+def ancestor_spans(spans: pd.DataFrame, candidates: Mask) -> Ints:
+    """Per span, the row of the candidate that it is or lies within, or -1."""
+    rows = np.flatnonzero(candidates)
+    around = _innermost(spans.take(rows), spans["start_ns"].to_numpy(), _threads(spans))
+    found: Ints = np.append(rows, -1)[around]
+    found[rows] = rows
+    # Ranges can overlap without nesting, and then neither path starts the other.
+    paths = spans["path"].to_numpy(object)
+    pairs = zip(paths, paths[found], strict=True)
+    return np.where([f"{own}/".startswith(f"{outer}/") for own, outer in pairs], found, -1)
 
 
 def regions_table(attribution: Attribution, regions: pd.Series[str]) -> pd.DataFrame:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sampler.errors import LibraryError
@@ -19,15 +20,23 @@ _NOTE_CHARACTERS_PER_INCH = 15
 _NOTE_LINE_INCHES = 0.14
 
 
-def new_figure(width: float, height: float) -> Figure:
-    """A pyplot figure, so that `plt.show()` shows it. Sizes are in inches."""
+def require_matplotlib() -> None:
     try:
-        from matplotlib import pyplot
+        import matplotlib  # noqa: F401
     except ImportError as error:
         raise LibraryError(
             f"Plotting needs matplotlib ({error}): pip install 'gpu-sampler[plot]'."
         ) from None
-    return pyplot.figure(figsize=(width, height), layout="constrained")
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """A pyplot figure, so that `plt.show()` shows it. Sizes are in inches."""
+    require_matplotlib()
+    from matplotlib import pyplot
+
+    figure = pyplot.figure(figsize=(width, height), layout="constrained")
+    vars(figure)["_repr_mimebundle_"] = partial(_show_once, figure)
+    return figure
 
 
 def literal(text: object) -> str:
@@ -45,3 +54,11 @@ def note_doubts(figure: Figure, findings: Iterable[Finding]) -> None:
         figure.set_size_inches(width, height + _NOTE_LINE_INCHES * len(lines))
         text = "\n".join(map(literal, lines))
         figure.supxlabel(text, x=0.01, ha="left", size=NOTE_SIZE, color=WARNING_COLOUR)
+
+
+def _show_once(figure: Figure, **_: object) -> None:
+    """A notebook shows a cell's value, and then every open figure. This one is being shown."""
+    from matplotlib import pyplot
+
+    if pyplot.get_backend().endswith("inline"):
+        pyplot.close(figure)

@@ -113,8 +113,12 @@ def _line(columns: Sequence[Column], widths: Sequence[int], cells: list[tuple[st
 
 
 def _fit(text: str, width: int) -> str:
+    return set_cell_size(shortened(text, width), width)
+
+
+def shortened(text: str, width: int) -> str:
     """Shorten in the middle: kernels of one family differ at the end of their names."""
     if cell_len(text) <= width:
-        return set_cell_size(text, width)
+        return text
     tail = (width - 1) // 2
     return set_cell_size(text, width - 1 - tail) + "…" + set_cell_size(text[::-1], tail)[::-1]
