@@ -16,6 +16,9 @@ from sampler.metrics.spelling import Spelling
 
 Counters = frozenset[str]
 
+_CROWDED_OUT = "does not fit one pass with the other default metrics"
+_STANDS_IN = "has only a stand-in on this chip"
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -67,7 +70,8 @@ class Search:
             for name, entry in PORTABLE.items()
             if entry.tier is tier
         ]
-        kept = [name for name in wanted if self._offered(name)]
+        by_name = [name for name in wanted if self._chip.name in PORTABLE[name].by_name_on]
+        kept = [name for name in wanted if name not in by_name and self._offered(name)]
         if self.solve(kept) is None:
             candidates, kept = kept, []
             for name in candidates:
@@ -80,7 +84,7 @@ class Search:
             )
         unavailable = {
             name: self._obstacle(name)
-            or "does not fit one pass with the other default metrics; ask for it by name"
+            or f"{_STANDS_IN if name in by_name else _CROWDED_OUT}; ask for it by name"
             for name in wanted
             if name not in kept
         }

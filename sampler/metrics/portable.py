@@ -29,6 +29,7 @@ class Portable:
     metric: Metric
     tier: Tier
     spellings: tuple[Spelling, ...]
+    by_name_on: tuple[str, ...] = ()  # chips whose default set leaves it out, though it may fit
 
 
 def _one(counter: str) -> Spelling:
@@ -75,8 +76,10 @@ def _blocks(*bases: str, live: bool = True, stand_in: str | None = None) -> Spel
     return Spelling(counters, step=step, stand_in=stand_in, live=live)
 
 
-def _l2_hit_rate(chips: str, scale: float, caveat: str | None) -> tuple[Spelling, ...]:
-    rate = "lts__average_t_sector_hit_rate_realtime.pct"
+def _l2_hit_rate(
+    chips: str, scale: float, caveat: str | None, group: str = ""
+) -> tuple[Spelling, ...]:
+    rate = f"{group}lts__average_t_sector_hit_rate_realtime.pct"
     by_time = "averaged over time, because the traffic to weigh it by was not sampled"
     both = f"{caveat}; {by_time}" if caveat else by_time
     return (
@@ -104,6 +107,7 @@ _SM_CYCLES = ("sm__cycles_active.avg", "sm__cycles_elapsed.avg")
 _SHARED_PIPE = "counts the pipe that tensor and FP16 instructions share"
 # In real H200 and B200 reports the sampled hit rate tops out at 50 and is half the kernel's own.
 _HALF_SCALE_L2 = r"GH100|GB1\d\d"
+_DOUBLED = "twice NVIDIA's sampled rate, which is at half scale"
 
 # Columns come in this order, and of two metrics of a tier that compete, the earlier is kept.
 _TABLE = (
@@ -203,8 +207,11 @@ _TABLE = (
                 100,
             ),
             *_l2_hit_rate(f"(?!{_HALF_SCALE_L2}).+", 1, None),
-            *_l2_hit_rate(_HALF_SCALE_L2, 2, "twice NVIDIA's sampled rate, which is at half scale"),
+            *_l2_hit_rate(_HALF_SCALE_L2, 2, _DOUBLED),
+            # GH100 lists the rate only inside its triage group.
+            *_l2_hit_rate("GH100", 2, _DOUBLED, "LTS.TriageCompute."),
         ),
+        by_name_on=("GH100",),
     ),
     Portable(
         Metric("sm_clock_hz", Kind.LEVEL, Domain.TIME, "Hz", "SM clock"),

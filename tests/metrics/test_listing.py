@@ -16,7 +16,7 @@ def test_a_chip_lists_what_it_has(chip):
     table = sampler.list_metrics(chip).set_index("name")
     assert table.index.is_unique
     assert list(table.index[table["default"]]) == sampler.plan(chip=chip).metrics
-    assert ("l2_hit_pct" in table.index) == (chip == "GB202")
+    assert ("l2_hit_pct" in table.index) == (chip != "tu104")
     assert table.loc["sm__cycles_active.sum", "unit"] == "cycles"
     assert "warp" in table.loc["sm__cycles_active.sum", "description"]
 

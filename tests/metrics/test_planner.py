@@ -80,6 +80,14 @@ def test_metrics_on_request(name):
     assert list(derived_from(plan).columns) == [name]
 
 
+def test_the_l2_hit_rate_is_had_by_name_on_hopper_and_not_at_all_on_a100():
+    assert "ask for it by name" in sampler.plan(chip="GH100").unavailable["l2_hit_pct"]
+    metric = derived_from(sampler.plan(["l2_hit_pct"], "GH100")).metrics["l2_hit_pct"]
+    assert "half scale" in metric.stand_in
+    with pytest.raises(MetricError, match="cannot be sampled on GA100"):
+        sampler.plan(["l2_hit_pct"], "GA100")
+
+
 def test_a_refused_set_comes_with_a_split_that_works():
     names = [name for name in PORTABLE if name != "l2_hit_pct"]
     with pytest.raises(MetricError, match="do not fit one pass on GA100") as refusal:
@@ -101,7 +109,6 @@ def test_a_refused_set_comes_with_a_split_that_works():
         ("pmsampling:sm__cycles_active.avg", "Did you mean 'sm__cycles_active.avg'"),
         ("dram__bytes_read", "needs a suffix. Did you mean 'dram__bytes_read.sum'"),
         ("dram__bytes_op_read.sum", "not a metric of GH100. Did you mean 'dram__bytes_read.sum'"),
-        ("l2_hit_pct", "cannot be sampled on GH100"),
         (f"sm__throughput{PCT}", "passes by itself"),
         ("", "sampler metrics --chip GH100"),
         ("sm__cycles_active.avg\0", "is not a metric"),

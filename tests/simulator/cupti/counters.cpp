@@ -12,7 +12,9 @@ bool has(const std::string& text, const char* part) { return text.find(part) != 
 }  // namespace
 
 Counter::Counter(const std::string& name, const Chip& chip) : chip_(chip) {
-  const auto parts = split(name, '.');
+  // A group, as in LTS.TriageCompute.lts__..., does not change what is counted.
+  const size_t group_end = name.rfind('.', name.find("__"));
+  const auto parts = split(group_end == std::string::npos ? name : name.substr(group_end + 1), '.');
   const size_t divider = parts[0].find("__");
   const std::string unit = parts[0].substr(0, divider);
   rollup_ = parts.size() > 1 ? parts[1] : "";
