@@ -14,7 +14,7 @@ from sampler.analysis.attribution import Attribution
 from sampler.analysis.findings import THROTTLES
 from sampler.analysis.intervals import Floats, Intervals, Ints, divide, sum_by
 from sampler.analysis.regions import region_at_launch
-from sampler.analysis.tally import PARTIAL, Tally, estimate
+from sampler.analysis.tally import MIXED, PARTIAL, Tally, estimate
 from sampler.model import tables
 from sampler.model.metric import Kind, Metric
 from sampler.recording import Recording
@@ -115,6 +115,9 @@ class Batch:
             tallies = attribution.tallies(rows, metric)
             value, grade, _ = estimate(metric, tallies, rows.time_ns)
             low, high = _bounds(metric, tallies)
+            if self.timing_source == EVENTS and metric.kind is Kind.RATE:
+                # It is spread over the bracket, of which the work may fill any small part.
+                grade, high = np.maximum(grade, MIXED), np.full(self.calls, _most(metric))
             known = (grade < PARTIAL) & ~np.isnan(value)
             low, high = np.where(known, [np.fmin(low, value), np.fmax(high, value)], np.nan)
             columns = {"value": value, "low": low, "high": high, "grade": grade}
@@ -170,4 +173,8 @@ def _bounds(metric: Metric, tallies: list[Tally]) -> tuple[Floats, Floats]:
         low, high = top.floor, top.ceiling
     else:
         low, high = divide(top.floor, top.seen_ns), divide(top.ceiling, top.seen_ns)
-    return np.maximum(low, 0), np.minimum(high, 100 if metric.unit == "%" else np.inf)
+    return np.maximum(low, 0), np.minimum(high, _most(metric))
+
+
+def _most(metric: Metric) -> float:
+    return 100.0 if metric.unit == "%" else np.inf

@@ -27,7 +27,9 @@ _TITLES = {"time_ns": "GPU time per call", "span_ns": "span per call"}
 
 
 def draw(table: pd.DataFrame, y: str, title: str, findings: Sequence[Finding]) -> Figure:
-    choices = [name for name in table if table[name].dtype.kind in "if" and table[name].count()]
+    choices = [
+        str(name) for name in table if table[name].dtype.kind in "if" and table[name].count()
+    ]
     if y not in choices:
         raise UsageError(f"There are no {y!r} values to plot. Choose from: {', '.join(choices)}.")
     has_bars = table.index.names == ["name"]
@@ -89,7 +91,7 @@ def _is_wide(values: Sequence[float]) -> bool:
     return min(values) > 0 and max(values) >= _LOGARITHMIC_FROM * min(values)
 
 
-def _formatter(y: str) -> Callable[[float, int], str]:
+def _formatter(y: str) -> Callable[[float, float], str]:
     from matplotlib.ticker import EngFormatter
 
     if y.endswith("_ns"):

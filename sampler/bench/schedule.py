@@ -18,6 +18,7 @@ BATCH_NS = 50_000_000
 # Counts spill some microseconds over a kernel's stamps, and a finer interval would lose them.
 _INTERVALS_NS = (10_000, 20_000, 50_000, 100_000, 200_000, 500_000, 1_000_000)
 _SAMPLES_PER_KERNEL = 10
+_MINOR_SHARE = 0.05  # the shortest kernels, up to this part of the time, do not set the interval
 _BURST_SAMPLES = 2_500  # under half of what the default memory holds before any is read
 _REPEATS_PER_BURST = 4
 
@@ -40,11 +41,11 @@ def rotation(ordinals: Sequence[int], metrics: Group) -> list[Group]:
 
 
 def interval_for(durations_ns: Ints, period_ns: float) -> int:
-    """A tenth of the typical kernel, but coarse enough that a burst holds several repeats."""
+    """A tenth of the shortest kernel that matters, but coarse enough for a burst to hold calls."""
     ordered = np.sort(durations_ns)
-    typical = ordered[np.searchsorted(ordered.cumsum(), ordered.sum() / 2)]
+    shortest = ordered[np.searchsorted(ordered.cumsum(), _MINOR_SHARE * ordered.sum())]
     interval = max(
-        (each for each in _INTERVALS_NS if each * _SAMPLES_PER_KERNEL <= typical),
+        (each for each in _INTERVALS_NS if each * _SAMPLES_PER_KERNEL <= shortest),
         default=_INTERVALS_NS[0],
     )
     while interval < AUTO_INTERVAL_NS and batch_ns(interval) < _REPEATS_PER_BURST * period_ns:

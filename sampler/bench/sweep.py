@@ -25,7 +25,8 @@ class Sweep(Mapping[Any, Benchmark]):
 
     def __init__(self, levels: Sequence[str], results: Mapping[tuple[Any, ...], Benchmark]) -> None:
         """`levels` names the parts of a key: the swept parameters, then "name" for a dict."""
-        self._levels, self._results = list(levels), dict(results)
+        self._levels = list(levels)
+        self._results: dict[Any, Benchmark] = dict(results)
 
     def __getitem__(self, key: Any) -> Benchmark:
         return self._results[(key,) if len(self._levels) == 1 else key]
