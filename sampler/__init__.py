@@ -20,9 +20,12 @@ from sampler.errors import (
 
 TYPE_CHECKING = False  # importing `typing` would cost more than the rest of this file
 if TYPE_CHECKING:
+    from typing import Any
+
     from sampler.bench.api import bench
     from sampler.bench.comparison import compare
     from sampler.capture.regions import region
+    from sampler.crosscheck.result import crosscheck
     from sampler.limits.verdicts import assert_limits
     from sampler.live import last, record, start, stop
     from sampler.loading import load
@@ -47,6 +50,7 @@ __all__ = [
     "assert_limits",
     "bench",
     "compare",
+    "crosscheck",
     "last",
     "list_metrics",
     "load",
@@ -64,6 +68,7 @@ _MODULE_OF = {
     "bench": "bench.api",
     "compare": "bench.comparison",
     "assert_limits": "limits.verdicts",
+    "crosscheck": "crosscheck.result",
     "last": "live",
     "list_metrics": "planning",
     "load": "loading",
@@ -73,6 +78,13 @@ _MODULE_OF = {
     "start": "live",
     "stop": "live",
 }
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """What `%load_ext sampler` calls."""
+    from sampler.integrations.ipython import SamplerMagics
+
+    ipython.register_magics(SamplerMagics)
 
 
 def __getattr__(name: str) -> object:

@@ -33,5 +33,9 @@ class FileFormatError(SamplerError):
     """A file is empty, damaged, of an unknown kind or too new."""
 
 
+class LimitError(SamplerError, AssertionError):
+    """GPU work is outside a limit, or could not be shown to be within it."""
+
+
 class SamplerWarning(UserWarning):
     """A finding puts some of a recording's numbers in doubt."""

@@ -1,0 +1,1 @@
+"""Stored measurements, and comparing new ones with them."""

@@ -1,0 +1,167 @@
+"""`gpu_record` and `gpu_benchmark`: measuring on the worker's turn, with what the limits need."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sampler
+from sampler.capture import driver, options
+from sampler.errors import NoDeviceError, SamplerError, SamplerWarning, UsageError
+from sampler.integrations.pytest_plugin import demands
+from sampler.integrations.pytest_plugin.case import Case, refusal_in
+from sampler.integrations.pytest_plugin.demands import RECORD_OPTIONS, Demands
+from sampler.limits import intervals
+from sampler.metrics.portable import PORTABLE, Tier
+from sampler.recording import Recording
+
+FINEST_FOR_BLOCK_NS = 10_000
+FINEST_FOR_BODY_NS = 20_000  # a whole test also spends time compiling and checking
+_SHOWS_UNTRACED_WORK = "sm_active_pct"
+
+
+class GpuRecord:
+    """The `gpu_record` fixture."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+
+    def __call__(
+        self, *, name: str | None = None, **arguments: Any
+    ) -> contextlib.AbstractContextManager[Recording]:
+        """Takes limits, `kernel`, `region`, `tolerance`, and the options of `sampler.record`."""
+        __tracebackhide__ = True
+        wanted = demands.parse(self._case.marked | arguments, RECORD_OPTIONS)
+        self._case.unentered += 1
+        return Block(self._case, wanted, name, FINEST_FOR_BLOCK_NS)
+
+    def __enter__(self) -> None:
+        raise UsageError("gpu_record has to be called. Write `with gpu_record() as rec:`.")
+
+    def __exit__(self, *error: object) -> None:
+        """Lets `with` reach `__enter__`."""
+
+
+class Block:
+    """Records a block, and judges it unless it raised."""
+
+    def __init__(self, case: Case, wanted: Demands, label: str | None, finest_ns: int) -> None:
+        self._case, self._wanted, self._label = case, wanted, label
+        self._options: dict[str, Any] = {
+            "interval": intervals.choose(wanted.limits, finest_ns)
+        } | wanted.options
+        self._is_new = True
+
+    def __enter__(self) -> Recording:
+        __tracebackhide__ = True
+        self._case.unentered -= self._is_new
+        self._is_new = False
+        device = self._options.get("device")
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(_turn(self._case, device))
+                metrics = _metrics(self._case, self._wanted, device)
+                self._recording = stack.enter_context(sampler.record(metrics, **self._options))
+                self._stack = stack.pop_all()
+        except SamplerError as error:
+            self._case.own_error = error
+            raise error.with_traceback(None) from None  # its message says all
+        return self._recording
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        __tracebackhide__ = True
+        with _without_warnings():
+            self._stack.__exit__(kind, error, traceback)
+        self._case.recordings.append(self._recording)
+        if error is None:
+            self._case.enforce(self._case.judge(self._recording, self._wanted, self._label))
+
+
+class GpuBenchmark:
+    """The `gpu_benchmark` fixture."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+
+    def __call__(
+        self,
+        fn: Callable[..., Any] | Mapping[str, Callable[..., Any]],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """Takes limits, `kernel`, `region`, `tolerance`, and the options of `sampler.bench`."""
+        __tracebackhide__ = True
+        from sampler.bench.api import bench
+        from sampler.bench.sweep import Sweep
+
+        case, given = self._case, self._case.marked | arguments
+        accepted = set(inspect.signature(bench).parameters)
+        if foreign := sorted(given.keys() & set(RECORD_OPTIONS) - accepted):
+            raise UsageError(f"{foreign[0]}= is for recordings. Leave it out for gpu_benchmark.")
+        wanted = demands.parse(given, accepted)
+        chosen: dict[str, Any] = {"progress": False} | wanted.options
+        with _turn(case, None), _without_warnings():
+            result = bench(fn, args, kwargs, metrics=_metrics(case, wanted, None), **chosen)
+        problems = []
+        if isinstance(result, Sweep):
+            for each in result.results:
+                problems += [f"{each.name}: {text}" for text in case.judge(each, wanted, each.name)]
+        else:
+            problems = case.judge(result, wanted, chosen.get("name"))
+        case.enforce(problems)
+        return result
+
+
+def require_gpu(case: Case) -> None:
+    __tracebackhide__ = True
+    try:
+        driver.require_device(0)
+    except NoDeviceError as error:
+        case.cannot_run(str(error))
+
+
+def _turn(case: Case, device: Any) -> contextlib.AbstractContextManager[None]:
+    __tracebackhide__ = True
+    try:
+        driver.initialize()
+        ordinals = (driver.current_device(),) if device is None else _ordinals(device)
+        for ordinal in ordinals:
+            driver.require_device(ordinal)
+    except NoDeviceError as error:
+        case.cannot_run(str(error))
+    return case.turns.alone([driver.describe(ordinal).uuid for ordinal in ordinals])
+
+
+def _ordinals(device: Any) -> tuple[int, ...]:
+    return options.parse(None, "auto", device, True, options.LEAST_MEMORY, None).devices or ()
+
+
+def _metrics(case: Case, wanted: Demands, device: Any) -> list[str] | None:
+    """None where the default set will do, since only that goes on when counters are refused."""
+    __tracebackhide__ = True
+    names = list(dict.fromkeys([*(wanted.asked_metrics or ()), *wanted.judged_metrics]))
+    if not names:
+        return None if wanted.asked_metrics is None else []
+    essential = all(name in PORTABLE and PORTABLE[name].tier is Tier.ESSENTIAL for name in names)
+    if essential and not wanted.asked_metrics:
+        return None
+    # An empty recording tells counters that are refused from a name that is wrong.
+    with _without_warnings(), sampler.record(device=device) as probe:
+        pass
+    if (refusal := refusal_in(probe)) is None:
+        return list(dict.fromkeys([*names, _SHOWS_UNTRACED_WORK]))
+    if wanted.asked_metrics and all(limit.needs_counters for limit in wanted.limits.each):
+        case.cannot_run(refusal)  # the test means to read them itself
+    return None
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Findings go to the verdicts and the summary. As errors they would pre-empt both."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SamplerWarning)
+        yield

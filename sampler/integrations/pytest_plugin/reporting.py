@@ -1,0 +1,84 @@
+"""The terminal summary and the saved baseline, in the one process that sees every report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from sampler.baselines import file
+from sampler.baselines.entry import Entry
+from sampler.baselines.table import Row, table
+from sampler.errors import SamplerError
+from sampler.integrations.pytest_plugin.settings import settings_of
+from sampler.render import text
+from sampler.render.blocks import Block, Gap
+from sampler.render.terminal import printable
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._settings = config, settings_of(config)
+        self._had_baseline = bool(self._settings.compare and self._settings.compare.exists())
+        self._results: dict[str, tuple[Entry, dict[str, Any]]] = {}
+        self._saving: str | None = None
+
+    def add(self, results: list[dict[str, Any]]) -> None:
+        for result in results:  # a test that is run again replaces its earlier result
+            entry = Entry.from_json(result["entry"])
+            self._results[repr(entry.key)] = entry, result
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        path = self._settings.save
+        if path is None or hasattr(self._config, "workerinput"):
+            return
+        passed = [entry for entry, result in self._results.values() if not result["failed"]]
+        entries = [entry for entry in passed if entry.figures]
+        left_out = len(self._results) - len(entries)
+        try:
+            if entries:
+                file.merge(path, entries)
+        except (SamplerError, OSError) as error:
+            self._saving = f"The baseline was not saved. {error}"
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            return
+        self._saving = f"Saved {len(entries)} of {len(self._results)} measurements in {path}."
+        if left_out:
+            self._saving += " Those of failing tests, and incomplete ones, are not saved."
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        terminalreporter.section("GPU measurements")
+        blocks: list[Block] = []
+        if self._results:
+            blocks = [*table([_row(*self._results[key]) for key in sorted(self._results)]), Gap()]
+        width = self._config.get_terminal_writer().fullwidth
+        for line in (*text.plain(blocks, width).splitlines(), *map(printable, self._notes())):
+            terminalreporter.line(line)
+
+    def _notes(self) -> Iterator[str]:
+        results = [self._results[key] for key in sorted(self._results)]
+        if not results:
+            yield "No test measured anything."
+        where = {(e.conditions["gpu"], e.conditions["timing_source"]): 0 for e, _ in results}
+        for gpu, source in where:
+            yield f"Measured on {gpu}, timed by {source}."
+        codes = [code for entry, _ in results for code in entry.findings]
+        if codes:
+            counted = (f"{code} ({codes.count(code)})" for code in sorted(set(codes)))
+            yield f"Findings: {', '.join(counted)}."
+        if self._settings.compare and not self._had_baseline:
+            yield f"Nothing was compared: there is no baseline {self._settings.compare}."
+        elif self._settings.compare:
+            yield f"The baseline is {self._settings.compare}."
+        for entry, result in results:
+            yield from (f"{entry.name}: {note}" for note in result["notes"])
+        for path in dict.fromkeys(path for _, result in results for path in result["kept"]):
+            yield f"Kept {path}"
+        if self._saving:
+            yield self._saving
+
+
+def _row(entry: Entry, result: dict[str, Any]) -> Row:
+    status = "failed" if result["failed"] else "skipped" if result["unchecked"] else "passed"
+    return Row(entry, result["change"], result["verdict"] or "", status)

@@ -1,0 +1,78 @@
+"""The command-line options, checked before any test runs."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from sampler.baselines import file
+from sampler.baselines.comparison import Baseline
+from sampler.errors import SamplerError, UsageError
+from sampler.limits.figure import TIME
+from sampler.limits.spec import parse_percentage
+
+_KEY = pytest.StashKey["Settings"]()
+
+
+@dataclass(frozen=True)
+class Settings:
+    save: Path | None
+    compare: Path | None
+    baseline: Baseline | None  # empty if the file to compare with does not exist
+    tolerance_pct: dict[str, float]
+    require: bool
+    keep: Path
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    if _KEY not in config.stash:
+        try:
+            config.stash[_KEY] = _read(config)
+        except (SamplerError, OSError) as error:
+            raise pytest.UsageError(str(error)) from None
+    return config.stash[_KEY]
+
+
+def _read(config: pytest.Config) -> Settings:
+    option, here = config.option, config.invocation_params.dir
+    save, compare = (_path(config, name) for name in (option.gpu_save, option.gpu_compare))
+    if save:
+        _check_writable(save)
+    tolerance = {}
+    if option.gpu_compare_fail is not None:
+        if compare is None:
+            raise UsageError("--gpu-compare-fail needs a baseline. Add --gpu-compare=NAME.")
+        tolerance[TIME] = parse_percentage(option.gpu_compare_fail)
+    return Settings(
+        save=save,
+        compare=compare,
+        baseline=Baseline(file.read(compare) if compare.exists() else ()) if compare else None,
+        tolerance_pct=tolerance,
+        require=option.gpu_require,
+        keep=here / option.gpu_keep if option.gpu_keep else config.rootpath / "gpu-failures",
+    )
+
+
+def _path(config: pytest.Config, name: str | None) -> Path | None:
+    if name is None:
+        return None
+    if name.endswith(".json"):
+        return config.invocation_params.dir / Path(name).expanduser()
+    if any(part in ("", ".", "..") for part in name.split("/")):
+        raise UsageError(
+            f'{name!r} is not the name of a baseline. Use one such as "main", or a path that ends '
+            "in .json."
+        )
+    return config.rootpath / "gpu-baselines" / f"{name}.json"
+
+
+def _check_writable(path: Path) -> None:
+    """Now, rather than after the last test."""
+    if path.exists():
+        file.read(path)
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UsageError(f"{path} cannot be saved, because {folder} is not a writable folder.")

@@ -1,0 +1,1 @@
+"""Limits on GPU time, launches and counters, and the verdicts on them."""

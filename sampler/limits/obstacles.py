@@ -1,0 +1,62 @@
+"""What about a recording keeps a quantity from being vouched for."""
+
+from __future__ import annotations
+
+from sampler.limits.figure import COUNTS, TIME, TRACED, TRANSFER_QUANTITIES
+from sampler.limits.selection import Selection
+from sampler.metrics.portable import PORTABLE
+from sampler.model.findings import Finding
+
+# These leave the figures true of the run, or already show in the bounds or the coverage.
+_ALLOWED_FOR = frozenset(
+    {
+        "counters_unavailable",
+        "incomplete_result",
+        "inferred_bracket",
+        "junk_samples",
+        "other_process",
+        "rounded_values",
+        "simulated_device",
+        "throttled",
+        "two_cupti_copies",
+        "unaligned_samples",
+        "uneven_replays",
+        "untraced_work",
+    }
+)
+
+
+def obstacle(selection: Selection, quantity: str) -> str | None:
+    data = selection.data
+    for finding in selection.recording.findings:
+        if _spoils(finding, quantity, selection):
+            return f"of the finding {finding}"
+    if data.info.get("replayed"):
+        if quantity in TRANSFER_QUANTITIES:
+            return "an Nsight Compute report holds no transfers. Use a recording or a trace."
+        untimed = data.kernels["end_ns"] == data.kernels["start_ns"]
+        if quantity not in COUNTS and untimed[selection.chosen].any():
+            return "the report lacks some kernels' durations. Collect gpu__time_duration.sum."
+    if quantity == "transfer_bytes" and data.transfers["bytes"].isna().any():
+        return "some transfers have no size."
+    return None
+
+
+def _spoils(finding: Finding, quantity: str, selection: Selection) -> bool:
+    """A finding that is not known here spoils everything, so that a new one can never pass."""
+    limits, data, is_metric = selection.limits, selection.data, quantity not in TRACED
+    match finding.code:
+        case "samples_lost":
+            # Launches of a report and calls of a benchmark are each judged by their own coverage.
+            is_one_run = not (data.info.get("replayed") or selection.is_of_benchmark)
+            return is_metric and is_one_run and finding in data.findings
+        case "clock_mismatch":
+            # Analysis finds offsets between samples and kernels. A source's may distort durations.
+            return is_metric or (quantity == TIME and finding in data.findings)
+        case "whole_graphs":
+            return quantity in COUNTS or limits.kernel is not None
+        case "overlapping_ranges" | "ranges_too_deep":
+            return limits.region is not None
+        case "unverified_scale":
+            return is_metric and quantity not in PORTABLE
+    return finding.casts_doubt and finding.code not in _ALLOWED_FOR

@@ -1,0 +1,127 @@
+"""The thing that limits are held against: a recording as a whole, or a benchmark's typical call."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sampler.analysis.intervals import Floats
+from sampler.limits.bounds import PerCall, per_call
+from sampler.limits.figure import COUNTS, TIME, TRACED, Figure
+from sampler.limits.obstacles import obstacle
+from sampler.limits.selection import Selection
+from sampler.limits.spec import Limits
+from sampler.recording import Recording
+
+if TYPE_CHECKING:
+    from sampler.bench.result import Benchmark
+
+_UNTRACED = (
+    "the GPU ran work that was not traced, which may belong here. Stop other users of the GPU; "
+    "kernels launched from the device cannot be traced."
+)
+_NOISY = "the calls' times vary. Measure for longer, or on a quieter GPU."
+_UNEVEN = "the calls differ from one another. Make each do the same work."
+
+
+class Subject:
+    def __init__(self, source: Recording | Benchmark, limits: Limits) -> None:
+        self.limits = limits
+        self.findings = list(source.findings)
+        self._figures: dict[str, Figure] = {}
+        self.benchmark: Benchmark | None = None
+        if isinstance(source, Recording):
+            self.selections = [Selection(source, limits)]
+        else:
+            self.benchmark, repeats = source, source.repeats
+            self.selections = [
+                Selection(recording, limits, list(regions))
+                for batch, recording in enumerate(source.recordings)
+                if len(regions := repeats["region"][repeats["batch"] == batch])
+            ]
+
+    @property
+    def metrics(self) -> list[str]:
+        return list({name: 0 for each in self.selections for name in each.attribution.metrics})
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(each.chosen.any() or each.has_transfers for each in self.selections)
+
+    def no_match(self) -> str | None:
+        complaints = [each.no_match() for each in self.selections]
+        return complaints[0] if all(complaints) else None
+
+    def holding(self, quantity: str) -> list[Selection]:
+        """A benchmark samples some metrics in only some of its batches."""
+        if quantity in TRACED:
+            return self.selections
+        return [each for each in self.selections if quantity in each.attribution.metrics]
+
+    def figure(self, quantity: str) -> Figure:
+        if quantity not in self._figures:
+            self._figures[quantity] = self._measure(quantity)
+        return self._figures[quantity]
+
+    def _measure(self, quantity: str) -> Figure:
+        selections = self.holding(quantity)
+        if not any(len(each.data.samples) or quantity in TRACED for each in selections):
+            return Figure.unknown(self._why_absent(quantity))
+        reason = next(filter(None, (obstacle(each, quantity) for each in selections)), None)
+        is_untraced = any(each.untraced for each in selections)
+        if not is_untraced and any(each.untraced for each in self.selections):
+            reason = reason or _UNTRACED  # these batches lack the counter that would show it
+        parts = [per_call(each, quantity) for each in selections]
+        calls = PerCall(*map(np.concatenate, zip(*parts, strict=True)))
+        whole = calls.coverage >= 1
+        if 2 * whole.sum() <= len(whole):  # a benchmark's figure rests on the calls sampled whole
+            lost = (f" {each.message}" for each in self.findings if each.code == "samples_lost")
+            return Figure.unknown(
+                reason
+                or f"its samples cover only {math.floor(calls.coverage.mean() * 100)}% of the "
+                f"work's time.{next(lost, ' Sample the GPU that the work runs on.')}"
+            )
+        calls = PerCall(*(column[whole] for column in calls))
+        if np.isnan(calls.value).any():
+            return Figure.unknown(reason or "the work did nothing that it counts.")
+        figure = replace(self._typical(quantity, calls), obstacle=reason)
+        return replace(figure, doubt=_UNTRACED) if is_untraced else figure
+
+    def _typical(self, quantity: str, calls: PerCall) -> Figure:
+        value, low, high = (float(np.median(column)) for column in calls[:3])
+        if quantity in COUNTS:  # exact, so every call is held to the limit
+            return Figure(value, float(calls.low.min()), float(calls.high.max()), doubt=_UNEVEN)
+        if quantity != TIME or self.benchmark is None:
+            return Figure(value, low, high)
+        hidden = high - value
+        if self.limits.is_filtered:
+            low, high = _interval_of_median(calls.value)
+        else:
+            busy = self.benchmark.busy
+            value, low, high = busy.median_ns, busy.low_ns, busy.high_ns
+        if not math.isfinite(high - low):
+            low, high = 0, math.inf
+        return Figure(value, max(low, 0), high + hidden, doubt=_NOISY)
+
+    def _why_absent(self, metric: str) -> str:
+        for finding in self.findings:
+            if finding.code in ("counters_unavailable", "no_samples"):
+                return f"it was not sampled. {finding.message}"
+        for each in self.selections:
+            if reason := each.data.info.get("unavailable", {}).get(metric):
+                return f"it was not sampled: {reason.rstrip('.')}."
+        if metric in self.metrics:
+            return "no sample of it arrived. Run `sampler selftest`."
+        close = " or ".join(difflib.get_close_matches(metric, self.metrics, n=2, cutoff=0.85))
+        return f"it was not sampled. {f'Did you mean {close}?' if close else 'Add it to metrics=.'}"
+
+
+def _interval_of_median(values: Floats) -> tuple[float, float]:
+    """The order statistics that hold the median with about 95% confidence."""
+    ordered = np.sort(values)
+    rank = max(0, math.floor(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))) - 1)
+    return float(ordered[rank]), float(ordered[-1 - rank])

@@ -1,0 +1,118 @@
+"""Holding figures against limits. Only bounds that lie wholly within a limit pass."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from sampler.errors import LimitError, UsageError
+from sampler.limits import intervals, spec
+from sampler.limits.culprits import culprits
+from sampler.limits.figure import KERNELS, TRACED, Figure, format_value
+from sampler.limits.spec import KernelFilter, Limit
+from sampler.limits.subject import Subject
+from sampler.loading import load
+from sampler.recording import Recording
+
+if TYPE_CHECKING:
+    from sampler.bench.result import Benchmark
+
+ROWS = 10
+_ROUNDING = 1e-12  # sums of floats must not carry an exact value over its limit
+
+
+def assert_limits(
+    source: Recording | Benchmark | str | os.PathLike[str],
+    /,
+    *,
+    kernel: KernelFilter | None = None,
+    region: str | None = None,
+    **limits: object,
+) -> dict[str, float]:
+    """Raise `LimitError` unless the GPU work is shown to be within every limit.
+
+    Args:
+        source: A recording, any file that `load` reads, or a benchmark, which is judged per call.
+        kernel: Only kernels of this short name, in which * stands for any text. A compiled
+            regular expression searches the full signature instead.
+        region: Only work launched in this region or its children.
+        limits: `max_` or `min_`, then `time`, `kernels`, `transfers`, `host_transfers`,
+            `transfer_bytes` or a metric: `max_time="200us", min_tensor_pct=60`.
+
+    Returns:
+        The measured value of each quantity that has a limit. Times are in ns.
+    """
+    __tracebackhide__ = True
+    if not limits:
+        raise UsageError('There is nothing to check. Pass a limit, such as max_time="200us".')
+    if isinstance(source, str | os.PathLike):
+        source = load(source)
+    if not (isinstance(source, Recording) or hasattr(source, "recordings")):
+        raise UsageError(
+            f"Limits apply to a recording, a file or one benchmark, not {type(source).__name__}."
+        )
+    recordings = [source] if isinstance(source, Recording) else source.recordings
+    own = [name for recording in recordings for name in recording.metrics]
+    subject = Subject(source, spec.parse({"kernel": kernel, "region": region, **limits}, own))
+    if found := complaints(subject, subject.limits.each):
+        raise LimitError("\n".join(found))
+    return {limit.quantity: subject.figure(limit.quantity).value for limit in subject.limits.each}
+
+
+def complaints(subject: Subject, limits: Iterable[Limit], rows: int = ROWS) -> list[str]:
+    """For each limit that is not shown to hold, a sentence and the work behind it."""
+    if problem := _nothing_to_judge(subject):
+        return [problem]
+    found = []
+    for limit in limits:
+        figure = subject.figure(limit.quantity)
+        if figure.obstacle:
+            seen = f" (the part seen is {_text(limit, figure.value)})" * (figure.value > 0)
+            found.append(f"{_written(limit)} cannot be checked{seen}, because {figure.obstacle}")
+        elif sentence := _sentence(subject, limit, figure):
+            last = subject.holding(limit.quantity)[-1]
+            found.append("\n".join([sentence, *culprits(last, limit.quantity, limit.is_max, rows)]))
+    return found
+
+
+def _nothing_to_judge(subject: Subject) -> str | None:
+    problem = subject.no_match()
+    if not problem and (not subject.is_empty or Limit(KERNELS, True, 0) in subject.limits.each):
+        return None
+    count = subject.figure(KERNELS)
+    nothing = "No GPU work was recorded, so there is nothing to hold to a limit."
+    if cause := count.obstacle or (count.high > count.value and count.doubt):
+        return f"{problem or nothing} Kernels may be missing, because {cause}"
+    return problem or f"{nothing} If that is intended, say max_kernels=0."
+
+
+def _sentence(subject: Subject, limit: Limit, figure: Figure) -> str | None:
+    sign = 1 if limit.is_max else -1
+    best, worst = (figure.low, figure.high)[::sign]
+    allowed = sign * limit.value + _ROUNDING * limit.value
+    if sign * worst <= allowed:
+        return None
+    measured = f"{limit.quantity}{' per call' * (subject.benchmark is not None)} is"
+    if sign * best > allowed:
+        exact = _text(limit, figure.value) == _text(limit, limit.value)
+        verdict = "exceeded" if limit.is_max else "not reached"
+        return (
+            f"{_written(limit, exact)} {verdict}: {measured} {_text(limit, figure.value, exact)}."
+        )
+    cause = figure.doubt
+    if cause is None and limit.quantity not in TRACED:
+        cause = intervals.advice(subject.holding(limit.quantity)[-1], limit, figure)
+    exact = _text(limit, figure.low) == _text(limit, figure.high)
+    return (
+        f"{_written(limit, exact)} is undecided: {measured} between "
+        f"{_text(limit, figure.low, exact)} and {_text(limit, figure.high, exact)}, because {cause}"
+    )
+
+
+def _written(limit: Limit, exact: bool = False) -> str:
+    return f"{limit.name}={_text(limit, limit.value, exact)}"
+
+
+def _text(limit: Limit, value: float, exact: bool = False) -> str:
+    return format_value(limit.quantity, value, exact)
