@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import sampler
+from sampler.cli._output import write_csv
 from sampler.errors import UsageError
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         notes = hardware.not_measured(rec) if name in (None, "summary", "kernels") else []
         if table.empty:
             notes.append("This table has no rows.")
-        _write_csv(table[:limit], [*map(str, rec.findings), *notes])
+        write_csv(table[:limit], [*map(str, rec.findings), *notes])
     else:
         text.write(text.lay_out(report.listing(rec, table, limit or report.ROWS)))
     return 0
@@ -77,15 +73,3 @@ def _check(arguments: argparse.Namespace, table: str | None) -> None:
         raise UsageError(f"--by groups the summary. Leave it out for the {table} table.")
     if (arguments.limit or 0) < 0:
         raise UsageError("--limit cannot be negative. Give a number of rows, or 0 for all.")
-
-
-def _write_csv(table: pd.DataFrame, notes: Sequence[str]) -> None:
-    from sampler.render import csv
-    from sampler.render.terminal import printable
-
-    for note in notes:  # first, so that they are seen even if the reader stops early
-        print(f"sampler: {printable(note)}", file=sys.stderr)
-    sys.stdout.flush()
-    sys.stdout.buffer.writelines(
-        map(csv.utf8, csv.pieces(table, printable if sys.stdout.isatty() else str))
-    )

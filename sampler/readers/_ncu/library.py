@@ -28,13 +28,13 @@ def module_folder(path: Path) -> Path:
     spec = importlib.util.find_spec("ncu_report")
     if spec is not None and spec.origin is not None:
         return Path(spec.origin).parents[1 if spec.submodule_search_locations else 0]
-    for folder in _installations():
+    for folder in installations():
         if (folder / _MODULE).is_file():
             return (folder / _MODULE).parent
     raise LibraryError(f"Reading {path} needs NVIDIA's ncu_report module. {_ADVICE}")
 
 
-def _installations() -> list[Path]:
+def installations() -> list[Path]:
     """That of the `ncu` on PATH, and then the others, newest first."""
     found = shutil.which("ncu")
     own = list(Path(found).resolve().parents[:3]) if found else []

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict, deque
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from sampler.errors import FileFormatError
 from sampler.model.storage_limits import check_expansion, check_fits
 from sampler.model.storage_manifest import blaming
 from sampler.readers._ncu import framing, zstd
+from sampler.readers._ncu.command_line import stated_in
 from sampler.readers._ncu.library import read_results
 from sampler.readers._ncu.results import Result
 
 MAX_REPORT_BYTES = 4 << 30
 _MEMORY_PER_BYTE = 10  # NVIDIA's reader holds a whole report in memory, at least this many times
 
-_CHOICES_OF_OPTION = {
-    "clock-control": "base|boost|force-boost|none",
-    "cache-control": "all|none",
-    "replay-mode": "kernel|application|range|app-range",
-}
 
-
-def read_report(path: Path) -> tuple[list[Result], dict[str, str]]:
+def read_report(path: Path) -> tuple[list[Result], dict[str, Any]]:
     """The results in the order they were profiled, and the conditions that the report states."""
     with TemporaryDirectory(prefix="sampler-") as folder, path.open("rb") as file:
         # Under this name, because NVIDIA's reader goes by the extension.
@@ -93,12 +87,9 @@ def _in_file_order(results: list[Result], entries: list[framing.Entry]) -> list[
     return [result for _, result in sorted(placed, key=lambda each: each[0])]
 
 
-def _conditions(outline: framing.Outline) -> dict[str, str]:
+def _conditions(outline: framing.Outline) -> dict[str, Any]:
     """Only what is stated: the defaults differ between versions, and a config file can set them."""
-    conditions = dict(outline.settings)
-    for option, choices in _CHOICES_OF_OPTION.items():
-        if match := re.search(rf"\s--{option}[=\s]+({choices})(?!\S)", outline.command_line):
-            conditions[option.replace("-", "_")] = match[1]
+    conditions: dict[str, Any] = {**outline.settings, **stated_in(outline.command_line)}
     for key, provider in (
         ("ncu_version", "Nsight Compute Target"),
         ("driver_version", "Display Driver Version"),

@@ -1,0 +1,161 @@
+"""How the two runs differed: GPU, clocks, caches and concurrency."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from sampler.analysis.intervals import Floats, Ints, Mask
+from sampler.crosscheck import theirs
+from sampler.crosscheck.matching import Matches
+from sampler.crosscheck.ours import Ours
+from sampler.crosscheck.quantities import Pace
+from sampler.model.data import Device, RecordingData
+from sampler.recording import Recording
+
+_SAME_CLOCK = 0.02
+_DRAM_BOUND_PCT = 60
+_CAPABILITY_OF_FAMILY = {"GV": 7, "TU": 7, "GA": 8, "AD": 8, "GH": 9, "GB1": 10, "GB2": 12}
+_CYCLE_COUNTS = ["gpc__cycles_elapsed.max", "sm__cycles_active.avg"]
+
+
+class Conditions:
+    """Both sides of the matched launches. Arrays have an entry for each match."""
+
+    def __init__(self, rec: Recording, reference: Recording, matches: Matches) -> None:
+        self.rec, self.reference, self.matches = rec, reference, matches
+        counters = reference.data.reference.reindex(matches.theirs)
+        self.is_one_run = rec is reference or _is_export(rec.data, matches.ours, counters)
+        self.ours = Ours(rec, matches.ours, samples_only=self.is_one_run)
+        self.theirs = theirs.values_of(counters)
+        devices = _their_devices(reference.data, matches.theirs, counters)
+        self.gpus = list(zip(self.ours.devices, devices, strict=True))
+        self.other_gpu = np.array(
+            [_other_gpu(ours, *other) for ours, other in self.gpus], dtype=object
+        )
+        self.sm_clock_differs = self._differ(self.ours.sm_clock_hz, self.theirs["sm_clock_hz"])
+        self.dram_clock_differs = self._differ(
+            self.ours.dram_clock_hz, self.theirs["dram_clock_hz"]
+        )
+        self.overlapped = _overlapped(rec.data.kernels)[matches.ours]
+        info = reference.data.info
+        self.locks_clocks = info.get("clock_control") != "none"
+        self.flushes_caches = info.get("cache_control") != "none"
+
+    def out_of_step(self, pace: Pace) -> Mask:
+        """Where the SM clocks differ, and quantities of this pace cannot be expected to agree.
+
+        A kernel takes the same cycles at any clock, unless DRAM holds it to the same time.
+        """
+        if pace is Pace.NONE:
+            return np.zeros(len(self.overlapped), dtype=bool)
+        with np.errstate(all="ignore"):
+            in_time = self.ours.duration_ns / self.theirs["duration_ns"]
+            in_cycles = in_time * self.ours.sm_clock_hz / self.theirs["sm_clock_hz"]
+            keeps_time = np.abs(np.log(in_time)) < np.abs(np.log(in_cycles))
+        dram_pct = np.fmax(self.theirs["dram_pct"], self.ours.readings["dram_pct"].value)
+        keeps_time &= dram_pct >= _DRAM_BOUND_PCT
+        return self.sm_clock_differs & (keeps_time if pace is Pace.CYCLES else ~keeps_time)
+
+    def notes(self) -> Iterator[str]:
+        if self.is_one_run:
+            yield "The samples and the counters come from one report, in different replays."
+            return
+        yield self._setting("clock_control", "locked the clocks", "left the clocks alone")
+        yield self._setting("cache_control", "flushed the caches", "did not flush the caches")
+        for name, ours, other, differs in (
+            ("SM", self.ours.sm_clock_hz, self.theirs["sm_clock_hz"], self.sm_clock_differs),
+            (
+                "DRAM",
+                self.ours.dram_clock_hz,
+                self.theirs["dram_clock_hz"],
+                self.dram_clock_differs,
+            ),
+        ):
+            if differs.any():
+                yield (
+                    f"The {name} clock differs in {differs.sum()} of {len(differs)} launches: "
+                    f"{np.median(ours[differs]) / 1e6:.0f} MHz here and "
+                    f"{np.median(other[differs]) / 1e6:.0f} MHz under ncu, at the median."
+                )
+        if self.overlapped.any():
+            yield f"{self.overlapped.sum()} of the launches overlapped others. ncu runs each alone."
+        if any(not (ours and ours.name and other[0].name) for ours, other in self.gpus):
+            yield "One side does not name its GPU. Check that both ran on the same model."
+        if self.matches.alignments > 1:
+            yield (
+                f"ncu's launches fit the recording in {self.matches.alignments} places, and the "
+                "first was taken. If it is another, give its place as launch_skip."
+            )
+
+    def _setting(self, key: str, when_on: str, when_off: str) -> str:
+        option, value = f"--{key.replace('_', '-')}", self.reference.data.info.get(key)
+        if value is None:
+            return f"The reference does not state {option}, so ncu presumably {when_on}."
+        return f"ncu {when_off if value == 'none' else when_on} ({option} {value})."
+
+    def _differ(self, ours: Floats, other: Floats) -> Mask:
+        differs: Mask = (np.abs(ours - other) > _SAME_CLOCK * other) & (not self.is_one_run)
+        return differs
+
+
+def _is_export(rec: RecordingData, rows: Ints, counters: pd.DataFrame) -> bool:
+    """Whether the counters are the recording's own, from a copy of its report or a CSV of it."""
+    if rec.reference.empty or not len(rows):
+        return False
+    sides = rec.reference.take(rows), counters
+    durations = [theirs.values_of(side)["duration_ns"] for side in sides]
+    own, other = (side.reindex(columns=_CYCLE_COUNTS).to_numpy() for side in sides)
+    if np.isnan(own - other).all():
+        return np.array_equal(*durations)
+    # A CSV rounds durations, but prints cycles in full.
+    is_same = np.isclose(own, other, rtol=0, atol=0.01).any(axis=1)
+    return bool(is_same.all()) and np.allclose(*durations, rtol=0.01, equal_nan=True)
+
+
+def _their_devices(
+    reference: RecordingData, rows: Ints, counters: pd.DataFrame
+) -> list[tuple[Device, float, float]]:
+    """With the SM count and compute capability, which a CSV can have where it has no name."""
+    devices = {device.ordinal: device for device in reference.devices}
+    stated = counters.reindex(
+        columns=["launch__sm_count", "device__attribute_compute_capability_major"]
+    )
+    ordinals = reference.kernels["device"].take(rows)
+    return [
+        (devices.get(ordinal, Device(ordinal)), sms, major)
+        for ordinal, (sms, major) in zip(ordinals, stated.to_numpy(), strict=True)
+    ]
+
+
+def _other_gpu(ours: Device | None, other: Device, sms: float, major: float) -> str:
+    """What ncu ran on, if that is not our model."""
+    if ours is None:
+        return ""
+    here = f"different GPU models: {ours.name or ours.chip or 'another'} here, and"
+    if ours.name and other.name and _model(ours.name) != _model(other.name):
+        return f"{here} {other.name} under ncu"
+    sms = other.sm_count or sms
+    if ours.sm_count and sms > 0 and sms != ours.sm_count:
+        return f"{here} one with {sms:.0f} SMs under ncu"
+    for family, capability in _CAPABILITY_OF_FAMILY.items():
+        if not other.name and ours.chip.startswith(family) and major > 0 and major != capability:
+            return f"{here} one of compute capability {major:.0f} under ncu"
+    return ""
+
+
+def _model(name: str) -> str:
+    """Drivers differ in whether the maker is part of the name."""
+    return re.sub(r"nvidia|\W", "", name.casefold())
+
+
+def _overlapped(kernels: pd.DataFrame) -> Mask:
+    overlapped = np.zeros(len(kernels), dtype=bool)
+    starts, ends = kernels["start_ns"].to_numpy(), kernels["end_ns"].to_numpy()
+    for rows in kernels.groupby("device").indices.values():
+        overlapped[rows[1:]] = starts[rows[1:]] < np.maximum.accumulate(ends[rows])[:-1]
+        overlapped[rows[:-1]] |= starts[rows[1:]] < ends[rows[:-1]]
+    return overlapped

@@ -1,0 +1,88 @@
+"""Finding the `ncu` command, and what to say to it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+from sampler.crosscheck.theirs import ALWAYS_NEEDED, NEEDED_FOR
+from sampler.errors import LibraryError
+from sampler.readers._ncu.library import installations
+
+# As the recording ran: at the GPU's own clocks, and with whatever the caches hold.
+CONDITIONS = {"clock_control": "none", "cache_control": "none"}
+_NO_CONFIG = ("--config-file", "off")
+
+
+def find() -> str:
+    search = os.pathsep.join([os.environ.get("PATH", os.defpath), *map(str, installations())])
+    found = shutil.which("ncu", path=search)
+    if found is None:
+        raise LibraryError(
+            "Nsight Compute's `ncu` was not found. Install it (it is part of the CUDA Toolkit, "
+            "and is conda-forge's nsight-compute) and put it on PATH."
+        )
+    return found
+
+
+def needed_metrics(ncu: str, chip: str, sampled: Iterable[str]) -> list[str]:
+    """ncu refuses a name that the chip lacks, so it is asked which it has."""
+    listing = _output([ncu, *_NO_CONFIG, "--query-metrics", *(["--chips", chip] if chip else [])])
+    bases = {
+        line.split()[0] for line in listing.decode(errors="replace").splitlines() if line.strip()
+    }
+    needs = [*ALWAYS_NEEDED, *(need for name in sampled for need in NEEDED_FOR.get(name, ()))]
+    offered = ([name for name in need if name.partition(".")[0] in bases] for need in needs)
+    metrics = [names[0] for names in offered if names]
+    if not metrics:
+        raise LibraryError(f"{ncu} has no metrics for {chip or 'this GPU'}. Install a newer one.")
+    return metrics
+
+
+def profile_options(
+    metrics: list[str], count: int, skip: int, report: Path, log: Path
+) -> list[str]:
+    options = {
+        "metrics": ",".join(metrics),
+        **CONDITIONS,
+        "launch_count": count,
+        "launch_skip": skip,
+        "target_processes": "all",
+        "export": str(report).replace("%", "%%"),  # ncu expands macros in file names
+        "log_file": str(log).replace("%", "%%"),
+    }
+    pairs = ((f"--{name.replace('_', '-')}", str(value)) for name, value in options.items())
+    # The recording ignores cudaProfilerStop, so ncu must too.
+    flags = ("--disable-profiler-start-stop", "--force-overwrite")
+    return [*_NO_CONFIG, *(word for pair in pairs for word in pair), *flags]
+
+
+def export_csv(ncu: str, report: Path, csv: Path) -> None:
+    """ncu can always print its own report, whether or not an `ncu_report` module can read it."""
+    layout = ["--csv", "--page", "raw", "--print-units", "base", "--print-kernel-base", "mangled"]
+    csv.write_bytes(_output([ncu, *_NO_CONFIG, "--import", str(report), *layout]))
+
+
+def complaint(output: str) -> str:
+    """What ncu said went wrong."""
+    lines = output.splitlines()
+    said = [line for line in lines if line.startswith(("==ERROR==", "==WARNING=="))]
+    said.sort(key=lambda line: not line.startswith("==ERROR=="))
+    return " ".join(list(dict.fromkeys(said))[:4] or lines[-1:])[:1000] or "It gave no reason."
+
+
+def _output(command: list[str]) -> bytes:
+    done = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        env=os.environ | {"LC_ALL": "C"},
+        check=False,
+    )
+    if done.returncode:
+        said = complaint((done.stdout + done.stderr).decode(errors="replace"))
+        raise LibraryError(f"`{' '.join(command)}` failed: {said}")
+    return done.stdout

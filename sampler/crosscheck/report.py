@@ -1,0 +1,115 @@
+"""A cross-check as people read it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from sampler.crosscheck.verdicts import AGREES, DIFFERS, NOT_COMPARABLE
+from sampler.render.blocks import Block, Findings, Gap, Prose, Table
+from sampler.render.terminal import Column, printable
+from sampler.units import format_bytes, format_duration
+
+if TYPE_CHECKING:
+    from sampler.crosscheck.result import Crosscheck
+
+ROWS = 30
+_STYLES = {AGREES: "green", DIFFERS: "red"}
+
+
+def blocks(check: Crosscheck, limit: int = ROWS) -> Iterator[Block]:
+    table = check.table
+    compared = table[table["verdict"] != NOT_COMPARABLE]
+    yield Prose(_headline(table, compared), "bold")
+    if len(table):
+        yield from (Prose(note, "dim") for note in check.notes)
+    if len(compared) > limit:
+        summary = check.summary().reset_index()
+        yield from (Gap(), Table.of(summary[summary[AGREES] + summary[DIFFERS] > 0], ["metric"]))
+    if len(compared):
+        differing = compared[compared["verdict"] == DIFFERS]
+        shown = compared if len(compared) <= limit else differing[:limit]
+        if len(shown):
+            yield from (Gap(), _values(shown))
+        if len(shown) < len(compared):
+            more = f"{len(compared) - len(shown):,} more compared values"
+            yield Prose(f"{more} are in .table, or use --limit 0.", "dim")
+        yield from _reasons("Likely causes", differing)
+    yield from _reasons("Not comparable", table[table["verdict"] == NOT_COMPARABLE])
+    yield from _unmatched(check.unmatched, limit)
+    yield Findings(check.findings)
+
+
+def _headline(table: pd.DataFrame, compared: pd.DataFrame) -> str:
+    launches = _launches(table["launch"].nunique())
+    if table.empty:
+        return "Nothing was compared: no launch matches one of Nsight Compute's."
+    if compared.empty:
+        return f"Nothing was compared: no value of the {launches} is comparable."
+    differing = int((compared["verdict"] == DIFFERS).sum())
+    return (
+        f"{'Differs from' if differing else 'Agrees with'} Nsight Compute in "
+        f"{differing or len(compared):,} of {len(compared):,} compared values, over {launches}."
+    )
+
+
+def _launches(count: int) -> str:
+    return f"{count:,} launch{'' if count == 1 else 'es'}"
+
+
+def _values(rows: pd.DataFrame) -> Table:
+    def numbers(name: str, heading: str) -> Column:
+        return Column((heading,), list(map(_number, rows["metric"], rows[name])))
+
+    def words(name: str) -> list[str]:
+        return list(map(printable, rows[name]))
+
+    signs = ["+" if each > 0 else "" for each in rows["difference"]]
+    differences = list(map(str.__add__, signs, numbers("difference", "").cells))
+    styles = [_STYLES[verdict] for verdict in rows["verdict"]]
+    keys = [
+        Column(("launch",), words("launch")),
+        Column(("name",), words("name"), is_text=True),
+    ]
+    columns = [
+        Column(("metric",), words("metric"), is_text=True),
+        numbers("value", "sampled"),
+        numbers("reference", "ncu"),
+        Column(("difference",), differences),
+        numbers("tolerance", "tolerance"),
+        Column(("verdict",), words("verdict"), True, styles),
+    ]
+    return Table(keys, [columns])
+
+
+def _number(metric: str, value: float) -> str:
+    if math.isnan(value):
+        return ""
+    if metric.endswith("_ns"):
+        return format_duration(value)
+    if metric.endswith("_bytes"):
+        return format_bytes(value)
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{round(value, 4) + 0.0:.4g}"
+
+
+def _reasons(title: str, rows: pd.DataFrame) -> Iterator[Block]:
+    if len(rows):
+        yield from (Gap(), Prose(title, "bold"))
+    for reason, group in rows.groupby("reason", sort=False):
+        metrics, launches = ", ".join(group["metric"].unique()), group["launch"].unique()
+        which = f"launch {launches[0]}" if len(launches) == 1 else _launches(len(launches))
+        yield Prose(f"- {metrics} ({which}): {reason}.")
+
+
+def _unmatched(unmatched: pd.DataFrame, limit: int) -> Iterator[Block]:
+    if len(unmatched):
+        yield from (Gap(), Prose("Not matched", "bold"))
+    groups = unmatched.groupby(["side", "name", "reason"], sort=False).size().reset_index()
+    for side, name, reason, count in groups[:limit].itertuples(index=False):
+        whose = "ncu's" if side == "reference" else "ours"
+        yield Prose(f"- {name} ({_launches(count)} of {whose}): {reason}.")
+    if len(groups) > limit:
+        yield Prose(f"{len(groups) - limit:,} more kernels are in .unmatched.", "dim")
