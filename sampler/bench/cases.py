@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,10 +70,9 @@ def points(sweep: Any) -> list[Point]:
     axes = []
     for key, given in sweep.items():
         values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
-        hashable = all(isinstance(value, Hashable) for value in values)
         if key == "name":
             raise UsageError('A swept parameter cannot be "name", which labels the callables.')
-        if not (values and hashable and len(set(values)) == len(values)):
+        if not (values and _are_keys(values)):
             raise UsageError(f"sweep[{key!r}] must list distinct, hashable values, {example}.")
         axes.append(values)
     return [dict(zip(sweep, values, strict=True)) for values in itertools.product(*axes)]
@@ -82,6 +81,13 @@ def points(sweep: Any) -> list[Point]:
 def label(name: Any, point: Point) -> str:
     parameters = ", ".join(f"{key}={value}" for key, value in point.items())
     return f"{name}[{parameters}]" if parameters else str(name)
+
+
+def _are_keys(values: list[Any]) -> bool:
+    try:
+        return len(set(values)) == len(values)
+    except TypeError:
+        return False
 
 
 def _at(given: Any, point: Point) -> Any:

@@ -75,12 +75,12 @@ def compare(
     _require_alike(before, after)
     shift = math.log(after[time]["median_ns"]) - math.log(before[time]["median_ns"])
     error, freedom = _combined_error(before[time], after[time])
-    reach = critical(0.95, freedom) * error
+    reach = critical(freedom) * error
     change, low, high = (math.expm1(min(shift + side, 700)) for side in (0, -reach, reach))
 
     verdict: Verdict = "inconclusive"
-    # Stricter than the interval shown: a false alarm in CI costs more than a second look.
-    if abs(change) > threshold and abs(shift) > critical(0.99, freedom) * error:
+    # Excluding zero is not enough: drift between two runs shows in the error of neither.
+    if abs(change) > threshold and abs(shift) > reach + math.log1p(threshold) / 2:
         verdict = "slower" if change > 0 else "faster"
     elif -threshold <= low and high <= threshold:
         verdict = "same"

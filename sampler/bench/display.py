@@ -92,8 +92,8 @@ def sweep(swept: Sweep) -> Iterator[Block]:
     table, results = swept.table, swept.results
     for text in dict.fromkeys(conditions(result.conditions) for result in results):
         yield Prose(f"{text}.", "bold")
-    levels = table.index.to_frame(index=False)
-    keys = [_text(str(name), levels[name].tolist()) for name in levels]
+    levels = [list(swept)] if table.index.nlevels == 1 else zip(*swept, strict=True)
+    keys = [_text(str(name), level) for name, level in zip(table.index.names, levels, strict=True)]
     reach = (table["high_ns"] / table["time_ns"] - 1).tolist()
     times = [
         Column(("time",), [format_duration(result.time_ns) for result in results]),
@@ -158,7 +158,7 @@ def _value(name: str, value: float) -> str:
 
 def _change(name: str, before: float, after: float) -> str:
     if name.endswith("_pct"):
-        return f"{after - before:+.1f} pt"
+        return f"{round(after - before, 1) + 0.0:+.1f} pt"
     if before <= 0:
         return ""
     return f"{after / before:,.0f}×" if after >= 10 * before else f"{after / before - 1:+.1%}"

@@ -80,8 +80,7 @@ class Benchmark:
     @property
     def sm_clock_hz(self) -> float:
         """The median over the repeats: from the counters where sampled, else from NVML."""
-        known = self._repeats["sm_clock_hz"].dropna()
-        return float(known.median()) if len(known) else math.nan
+        return tables.typical(self._repeats["sm_clock_hz"])
 
     @property
     def conditions(self) -> dict[str, str]:

@@ -12,11 +12,8 @@ BLOCKS = 6
 TICK_NS = 32  # kernels are stamped in steps of this, so no median is finer
 _MOST_CORRELATION = 0.8
 
-# Student's t for 1 to 10 degrees of freedom, two-sided.
-_T = {
-    0.95: (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228),
-    0.99: (63.657, 9.925, 5.841, 4.604, 4.032, 3.707, 3.499, 3.355, 3.250, 3.169),
-}
+# Student's t for a two-sided 95% interval, with 1 to 10 degrees of freedom.
+_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def estimate(times: Sequence[float]) -> Estimate:
     if len(logs) > 1:
         rounding = TICK_NS / math.sqrt(12) / max(middle, TICK_NS)
         error = max(_error_of_mean(logs), rounding)
-        reach = critical(0.95, len(logs) - 1) * error
+        reach = critical(len(logs) - 1) * error
         lower, _, upper = quantiles(times, method="inclusive")
         spread = float(upper - lower)
     low, high = middle * math.exp(-reach), middle * math.exp(reach)
@@ -56,9 +53,8 @@ def estimate(times: Sequence[float]) -> Estimate:
     return Estimate(middle, low, high, spread, *extremes, error, len(logs) - 1)
 
 
-def critical(confidence: float, freedom: float) -> float:
-    values = _T[confidence]
-    return values[min(max(int(freedom), 1), len(values)) - 1]
+def critical(freedom: float) -> float:
+    return _T[min(max(int(freedom), 1), len(_T)) - 1]
 
 
 def drift(times: Sequence[float]) -> float:

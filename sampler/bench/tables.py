@@ -59,12 +59,11 @@ def kernels(batches: Sequence[Batch]) -> pd.DataFrame:
     """By name, the medians over the repeats that launched it. The longest total comes first."""
     table = pd.concat([_by_name(batch) for batch in batches], ignore_index=True)
     whole = table["grade"] < PARTIAL
-    metrics = list(table.columns.difference(["name", "count", "total_ns", "grade"], sort=False))
+    metrics = list(dict.fromkeys(name for batch in batches for name in batch.counters))
     result = table.groupby("name")[["count", "total_ns"]].median()
     result["mean_ns"] = result["total_ns"] / result["count"]
     # Each group of metrics has its own batches, and the worst of the groups counts.
-    sampled = table[metrics].notna().astype(int).astype(str).sum(axis=1) if metrics else ""
-    grades = table.assign(group=sampled).groupby(["name", "group"])["grade"].agg(_grade)
+    grades = table.groupby(["name", "group"])["grade"].agg(_grade)
     worst = grades.groupby("name").agg(lambda each: each[each < PARTIAL].max())
     worst = worst.fillna(grades.groupby("name").min()).reindex(result.index)
     result["quality"] = quality_column(worst.to_numpy(np.int8))
@@ -97,7 +96,7 @@ def _by_name(batch: Batch) -> pd.DataFrame:
     attribution = Attribution(data)
     rows = attribution.groups(np.asarray(grouped.ngroup(), np.int64), len(table), union=False)
     values = attribution.columns(rows)
-    table["grade"] = values["quality"].cat.codes
+    table = table.assign(grade=values["quality"].cat.codes, group=" ".join(attribution.metrics))
     table = table.join(values.drop(columns=["quality", "coverage"]))
     return table[table["repeat"] >= 0].drop(columns="repeat")
 

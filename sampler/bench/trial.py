@@ -29,6 +29,7 @@ _WARM_UP_SHARE = 0.4  # of time_limit
 _MOST_REPEATS = 200  # in a measured batch. More of them, so close together, would add nothing
 _LEAD_IN_BELOW_NS = 20_000_000  # a longer call does not notice what starting a recording costs
 _SPIN_BELOW_NS = 1_000_000
+_RETRIES = 4  # in all, for batches that lost their samples; enough to leave the finest intervals
 _ATTEMPTS = 3  # for a recording to get kernel records in either order, or else events
 
 
@@ -38,7 +39,7 @@ class Trial:
     def __init__(self, case: Case, settings: Settings, workspace: Workspace) -> None:
         self._case, self._settings = case, settings
         self._batches: list[Batch] = []
-        self._measured = self._spent_ns = 0
+        self._measured = self._retries = self._spent_ns = 0
         self._period_ns = 0.0
         self._refused: dict[str, str] = {}
         self._value: Any = None
@@ -59,14 +60,17 @@ class Trial:
 
     def measure(self) -> None:
         group = self._groups[self._measured % len(self._groups)]
-        self._measured += 1
         with self._on_the_clock():
             gap_ns = 0 if group == () else schedule.gap_ns(max(self._sample_ns, self._interval_ns))
             length_ns = schedule.batch_ns(self._interval_ns)
             batch = self._record(group, length_ns, gap_ns, _MOST_REPEATS)
             self._sample_ns = batch.sample_ns
-            if batch.lost_most_samples and self._settings.interval_ns is None:
-                self._interval_ns = schedule.coarser(self._interval_ns)
+            if batch.lost_most_samples and self._retries < _RETRIES:
+                self._retries += 1
+                if self._settings.interval_ns is None:
+                    self._interval_ns = schedule.coarser(self._interval_ns)
+            else:
+                self._measured += 1
         # Times from two sources are never pooled.
         alike = [each for each in self._batches if each.timing_source == batch.timing_source]
         self._batches = [*alike, batch]
@@ -79,11 +83,13 @@ class Trial:
 
     @property
     def is_done(self) -> bool:
-        return self.is_out_of_time or (bool(self._batches) and self.result().converged)
+        has_rotated = self._measured >= len(self._groups)
+        return has_rotated and (self.is_out_of_time or self.result().converged)
 
     def result(self) -> Benchmark:
         medians = [median(batch.times["busy_ns"].tolist()) for batch in self._batches]
         warming = statistics.still_warming(medians, self._settings.precision)
+        warming = min(warming, max(len(medians) - len(self._groups) - self._retries, 0))
         return Benchmark(
             self._case,
             self._settings,
