@@ -97,14 +97,11 @@ class Subject:
             return Figure(value, float(calls.low.min()), float(calls.high.max()), doubt=_UNEVEN)
         if quantity != TIME or self.benchmark is None:
             return Figure(value, low, high)
-        hidden = high - value
-        if self.limits.is_filtered:
+        hidden, busy = high - value, self.benchmark.busy
+        if self.limits.is_filtered or not math.isfinite(busy.high_ns - busy.low_ns):
             low, high = _interval_of_median(calls.value)
         else:
-            busy = self.benchmark.busy
             value, low, high = busy.median_ns, busy.low_ns, busy.high_ns
-        if not math.isfinite(high - low):
-            low, high = 0, math.inf
         return Figure(value, max(low, 0), high + hidden, doubt=_NOISY)
 
     def _why_absent(self, metric: str) -> str:

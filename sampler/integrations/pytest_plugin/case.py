@@ -40,6 +40,7 @@ class Case:
         self.failed = False
         self.own_error: SamplerError | None = None  # raised by the plugin, not by the test
         self.kept: list[str] = []
+        self.notes: list[str] = []
 
     def judge(
         self, source: Recording | Benchmark, demands: Demands, label: str | None
@@ -116,7 +117,7 @@ class Case:
                 "unchecked": self.unchecked is not None,
                 "verdict": outcome and outcome.verdict,
                 "change": outcome and outcome.change and float(outcome.change),
-                "notes": outcome.notes if outcome else [],
+                "notes": [*dict.fromkeys(self.notes), *(outcome.notes if outcome else ())],
                 "kept": self.kept,
             }
             for entry, outcome in self.measured

@@ -10,7 +10,7 @@ from typing import Any
 
 import sampler
 from sampler.capture import driver, options
-from sampler.errors import NoDeviceError, SamplerError, SamplerWarning, UsageError
+from sampler.errors import MetricError, NoDeviceError, SamplerError, SamplerWarning, UsageError
 from sampler.integrations.pytest_plugin import demands
 from sampler.integrations.pytest_plugin.case import Case, refusal_in
 from sampler.integrations.pytest_plugin.demands import RECORD_OPTIONS, Demands
@@ -63,13 +63,23 @@ class Block:
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(_turn(self._case, device))
-                metrics = _metrics(self._case, self._wanted, device)
-                self._recording = stack.enter_context(sampler.record(metrics, **self._options))
+                self._recording = self._start(stack, _metrics(self._case, self._wanted, device))
                 self._stack = stack.pop_all()
         except SamplerError as error:
             self._case.own_error = error
             raise error.with_traceback(None) from None  # its message says all
         return self._recording
+
+    def _start(self, stack: contextlib.ExitStack, metrics: list[str] | None) -> Recording:
+        try:
+            return stack.enter_context(sampler.record(_with_activity(metrics), **self._options))
+        except MetricError:
+            recording = stack.enter_context(sampler.record(metrics, **self._options))
+        self._case.notes.append(
+            f"Untraced work could not be looked for, because {_SHOWS_UNTRACED_WORK} does not fit "
+            "one pass with these metrics. gpu_benchmark samples them in turn."
+        )
+        return recording
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         __tracebackhide__ = True
@@ -105,7 +115,8 @@ class GpuBenchmark:
         wanted = demands.parse(given, accepted)
         chosen: dict[str, Any] = {"progress": False} | wanted.options
         with _turn(case, None), _without_warnings():
-            result = bench(fn, args, kwargs, metrics=_metrics(case, wanted, None), **chosen)
+            metrics = _with_activity(_metrics(case, wanted, None))
+            result = bench(fn, args, kwargs, metrics=metrics, **chosen)
         problems = []
         if isinstance(result, Sweep):
             for each in result.results:
@@ -153,10 +164,14 @@ def _metrics(case: Case, wanted: Demands, device: Any) -> list[str] | None:
     with _without_warnings(), sampler.record(device=device) as probe:
         pass
     if (refusal := refusal_in(probe)) is None:
-        return list(dict.fromkeys([*names, _SHOWS_UNTRACED_WORK]))
+        return names
     if wanted.asked_metrics and all(limit.needs_counters for limit in wanted.limits.each):
         case.cannot_run(refusal)  # the test means to read them itself
     return None
+
+
+def _with_activity(metrics: list[str] | None) -> list[str] | None:
+    return metrics and [*metrics, _SHOWS_UNTRACED_WORK]
 
 
 @contextlib.contextmanager
