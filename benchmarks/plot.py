@@ -25,8 +25,8 @@ def render(figure: Figure) -> None:
     pyplot.close(figure)
 
 
-def plot(rec: sampler.Recording) -> None:
-    render(sampler.Recording(rec.data).plot())  # a new object, so that no analysis is cached
+def plot(rec: sampler.Recording, kernel: int | None = None) -> None:
+    render(sampler.Recording(rec.data).plot(kernel))  # a new object, so that no analysis is cached
 
 
 def plot_every_sample(samples: pd.DataFrame, lanes: int) -> None:
@@ -46,6 +46,7 @@ def measure(size: int) -> dict[str, float]:
         "launches": len(kernels),
         "metric_lanes": lanes,
         "seconds": best_seconds(partial(plot, rec)),
+        "one_launch_seconds": best_seconds(partial(plot, rec, 0)),
         "plain_lines_seconds": best_seconds(partial(plot_every_sample, samples, lanes)),
     }
 

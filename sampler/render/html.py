@@ -15,10 +15,10 @@ _STYLE = """\
 .sampler p {margin: 0.25em 0; max-width: 110ch; text-align: left; overflow-wrap: anywhere}
 .sampler .bold {font-weight: 600}
 .sampler .dim {opacity: 0.72}
-.sampler .scroll {overflow-x: auto; margin: 0.6em 0}
+.sampler .scroll {overflow-x: auto; margin: 0.6em 0; scrollbar-color: #8888 transparent}
 .sampler .scroll table {border-collapse: collapse; border: 0; margin: 0; width: auto;
-  table-layout: auto; color: inherit; font-size: inherit; font-variant-numeric: tabular-nums}
-.sampler .scroll tr th, .sampler .scroll tr td {padding: 0.2em 0.55em; border: 0; max-width: none;
+  table-layout: auto; color: inherit; font-size: 12px; font-variant-numeric: tabular-nums}
+.sampler .scroll tr th, .sampler .scroll tr td {padding: 0.2em 0.45em; border: 0; max-width: none;
   text-align: right; white-space: nowrap}
 .sampler .scroll tr th {vertical-align: bottom; font-weight: 600; border-bottom: 1px solid #888}
 .sampler .scroll tr .text {text-align: left}
