@@ -62,6 +62,7 @@ nb::dict take_trace() {
   tables["calls"] = to_table(std::move(trace.calls));
   result["tables"] = tables;
   result["new_names"] = names;
+  result["was_reset"] = trace.was_reset;
   result["dropped"] = trace.dropped;
   return result;
 }

@@ -100,5 +100,6 @@ class Delivery(TypedDict):
     tables: dict[str, tuple[list[str], NDArray[np.int64]]]  # column names, and a row per record
     new_names: list[bytes]
     dropped: int
+    was_reset: bool
 
 def take_trace() -> Delivery: ...

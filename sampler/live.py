@@ -10,7 +10,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, overload
 
-from sampler.capture import options
+from sampler.capture import interrupts, options
 from sampler.capture.decorating import F, inside
 from sampler.capture.recorder import Recorder, Source
 from sampler.errors import UsageError
@@ -142,21 +142,27 @@ def last() -> Recording:
 
 def _begin(chosen: options.Options) -> _Run:
     global _running
-    with _lock:
-        if _running is not None:
-            raise UsageError(
-                "A recording is already running in this process, and there can be only one. "
-                "Use sampler.region() to mark parts of it, or sampler.stop() to end it."
-            )
-        _running = _Run(chosen)
-        # Registered anew, so that it runs before the exit handlers of whatever was imported since.
-        atexit.register(_end_at_exit)
-        return _running
+    run = None
+    try:
+        with _lock, interrupts.deferred():
+            if _running is not None:
+                raise UsageError(
+                    "A recording is already running in this process, and there can be only one. "
+                    "Use sampler.region() to mark parts of it, or sampler.stop() to end it."
+                )
+            _running = run = _Run(chosen)
+            # Registered anew, to run before the exit handlers of whatever was imported since.
+            atexit.register(_end_at_exit)
+    except BaseException:
+        if run:
+            _end(run, wait=False)
+        raise
+    return run
 
 
 def _end(run: _Run, wait: bool) -> Iterable[Finding]:
     global _running, _last
-    with _lock:
+    with _lock, interrupts.deferred():
         if run is not _running:
             return ()  # stop() has ended it, or this is a forked child
         try:
@@ -165,8 +171,6 @@ def _end(run: _Run, wait: bool) -> Iterable[Finding]:
             _running = None
             atexit.unregister(_end_at_exit)
         _last = run.recording
-    if run.recorder.interruption:
-        raise run.recorder.interruption
     # A large streamed recording stays on disk, and unanalysed, until it is asked for.
     return findings if callable(run.result.source) else run.recording.findings
 

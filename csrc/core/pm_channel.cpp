@@ -54,7 +54,7 @@ Clock::duration PmChannel::fill_time() const {
 }
 
 Clock::duration PmChannel::drain_period() const {
-  return std::clamp<Clock::duration>(fill_time() / 16, 100us, 50ms);
+  return std::clamp<Clock::duration>(fill_time() / 10, 100us, 50ms);
 }
 
 double PmChannel::load() const { return sample_cost_ns_ * sharers_ / config_.interval; }
@@ -167,6 +167,7 @@ void PmChannel::rebuild() {
     session_ = std::make_unique<PmSession>(counters_, config_);
   } catch (const CuptiError& error) {
     if (error.code != CUPTI_ERROR_NOT_INITIALIZED) throw;
+    tracer::note_reset();
     initialize_profiler(cupti);
     tracer::resume(cupti);
     session_ = std::make_unique<PmSession>(counters_, config_);

@@ -94,6 +94,7 @@ class PmSampler::Worker {
   void run() {
     sigset_t all;
     sigfillset(&all);
+    for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT}) sigdelset(&all, fault);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);  // Ctrl-C is for the program's own threads
     pthread_setname_np(pthread_self(), "sampler-pm");
 

@@ -204,6 +204,11 @@ void resume(const Cupti& cupti) {
   if (is_tracing()) enable(cupti);
 }
 
+void note_reset() {
+  std::lock_guard lock(state().mutex);
+  state().collector.trace.was_reset = true;
+}
+
 void flush(const Cupti& cupti, bool forced) {
   if (!is_tracing()) return;
   cupti.ActivityFlushAll(forced ? uint32_t{CUPTI_ACTIVITY_FLAG_FLUSH_FORCED} : 0u);

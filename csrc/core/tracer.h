@@ -37,6 +37,7 @@ struct Trace {
   std::vector<CallRecord> calls;
   std::vector<std::string> new_names;  // follow those of the recording's earlier traces
   size_t dropped = 0;                  // by CUPTI
+  bool was_reset = false;              // CUPTI was finalised, and with it the records that it held
 };
 
 // Activity tracing is process-wide, so these are functions and not an object.
@@ -45,6 +46,7 @@ namespace tracer {
 void start(const Cupti& cupti);
 // Enables tracing again, if it was started, in case CUPTI has forgotten it.
 void resume(const Cupti& cupti);
+void note_reset();
 // Has CUPTI deliver its buffers; with `forced`, also those that hold unfinished records.
 void flush(const Cupti& cupti, bool forced);
 // `taken_over` leaves the kinds enabled, for a client that started after us and still runs.

@@ -32,15 +32,22 @@ class DriverError(LibraryError):
         self.code_name = code_name
 
     def __str__(self) -> str:
-        return (
-            f"{self.args[0]} returned {self.code_name}. An earlier kernel may have failed: run "
-            "with CUDA_LAUNCH_BLOCKING=1 to find it, or run `sampler doctor`."
+        remedy = (
+            "A CUDA graph was being captured on a stream that sampler does not know, and that "
+            "capture is now invalid. Pass sync=False to record during it."
+            if "STREAM_CAPTURE" in self.code_name
+            else "An earlier kernel may have failed: run with CUDA_LAUNCH_BLOCKING=1 to find it, "
+            "or run `sampler doctor`."
         )
+        return f"{self.args[0]} returned {self.code_name}. {remedy}"
 
 
 def call(name: str, *args: Any) -> Any:
     """Call the driver, check its status, and return its output if it has any."""
-    status, *outputs = getattr(cuda, name)(*args)
+    try:
+        status, *outputs = getattr(cuda, name)(*args)
+    except RuntimeError as error:  # the bindings are newer than the driver, which lacks this call
+        raise DriverError(name, "CUDA_ERROR_NOT_FOUND") from error
     if status != cuda.CUresult.CUDA_SUCCESS:
         raise DriverError(name, status.name)
     return outputs[0] if len(outputs) == 1 else outputs

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from sampler.capture.clock import Clock
 from sampler.capture.telemetry import Telemetry
 
 _POLL_S = 0.05  # NVML's sensors change no faster than this
@@ -14,10 +13,12 @@ _FLUSH_S = 1.0
 
 
 class Housekeeper(threading.Thread):
-    def __init__(self, clock: Clock, telemetry: Telemetry, flush: Callable[[], None]) -> None:
+    def __init__(
+        self, anchor: Callable[[], None], telemetry: Telemetry, flush: Callable[[], None]
+    ) -> None:
         super().__init__(name="sampler-housekeeper", daemon=True)
         self.error: Exception | None = None
-        self._clock = clock
+        self._anchor = anchor
         self._telemetry = telemetry
         self._flush = flush
         self._anchored = threading.Event()
@@ -33,16 +34,17 @@ class Housekeeper(threading.Thread):
             self.join()
 
     def run(self) -> None:
-        try:
-            self._clock.anchor()
-        finally:
-            self._anchored.set()
-        try:
-            self._keep_house()
-        except Exception as error:
-            self.error = error
-            self._stopping.wait()
-        self._clock.anchor()
+        for step in (
+            self._anchor,
+            self._anchored.set,
+            self._keep_house,
+            self._stopping.wait,
+            self._anchor,
+        ):
+            try:
+                step()
+            except Exception as error:
+                self.error = error
 
     def _keep_house(self) -> None:
         flushed = time.monotonic()

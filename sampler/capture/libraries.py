@@ -93,7 +93,8 @@ def _drawbacks(candidate: Candidate) -> tuple[bool, ...]:
     driver = driver_release()
     runtimes = {path.name.partition(".so.")[2][:2] for path in locations.mapped("libcudart")}
     return (
-        (candidate.major or 0) > driver[0] if driver else candidate.exports(_NEW_IN_13_2),
+        driver is not None and (candidate.major or 0) > driver[0],
+        (driver or (0, 0)) < (13, 2) and candidate.exports(_NEW_IN_13_2),
         not candidate.exports(_NEW_IN_12_6),
         bool(runtimes) and str(candidate.major) not in runtimes,
     )

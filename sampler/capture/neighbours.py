@@ -18,15 +18,26 @@ TAKEN_OVER = Finding(
     "(that of PyTorch, JAX or Triton) was probably started inside the block: use one at a time.",
 )
 
+_left_enabled = False
+
 
 def torch_is_profiling() -> bool:
     return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
+
+
+def stop_tracing(library: Library) -> None:
+    """If torch.profiler started after us and still runs, leave tracing on for it, for now."""
+    global _left_enabled
+    _left_enabled = torch_is_profiling()
+    library.cupti.stop_trace(taken_over=_left_enabled)
 
 
 def other_profiler(library: Library) -> str | None:
     """The tool that is using CUPTI in this process, as far as can be told."""
     if torch_is_profiling():
         return "torch.profiler"
+    if _left_enabled:
+        stop_tracing(library)
     unknown = "Another profiler (ncu, nsys, cuda-gdb, or that of PyTorch, JAX or Triton)"
     if library.cupti.enabled_kind_count() > 0:
         return unknown

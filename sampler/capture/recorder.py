@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 import sampler
+from sampler import _native
 from sampler.capture import driver, failures, fallback, libraries, neighbours, regions, streams
 from sampler.capture.clock import Clock
 from sampler.capture.housekeeper import Housekeeper
@@ -37,7 +38,8 @@ class Recorder:
             driver.require_device(ordinal)
         self._library = libraries.load()
         self._cupti = self._library.cupti
-        neighbours.require_sole_use(self._library)
+        with failures.explained():
+            neighbours.require_sole_use(self._library)
 
         self._devices = {ordinal: driver.describe(ordinal) for ordinal in ordinals}
         self._telemetry = Telemetry(list(self._devices.values()))
@@ -56,21 +58,14 @@ class Recorder:
             self._claimed = claimed.pop_all()
 
     def stop(self, wait: bool = True) -> tuple[Source, tuple[Finding, ...]]:
-        """The data, or a way to read it, and capture's findings. Always frees the device.
-
-        `interruption` holds a Ctrl-C that came while this waited for the GPU.
-        """
+        """The data, or a way to read it, and capture's findings. Always frees the device."""
         self._own_calls_after = (threading.get_native_id(), self._clock.now())
-        self.interruption: KeyboardInterrupt | None = None
         with self._claimed, failures.explained():
-            try:
-                if wait:
-                    self._await_the_work()
-            except KeyboardInterrupt as interruption:
-                self.interruption = interruption
+            if wait:
+                self._await_the_work()
             self._sampling.finish()
             self._housekeeper.end()
-            self._receive(forced=True)
+            self._receive(final=True)
             last = self._part(final=True)
         return self._output.close(last) if self._output else (last, last.findings)
 
@@ -94,7 +89,7 @@ class Recorder:
         claimed.callback(regions.log_to, None)
         regions.log_to(self._log)
 
-        self._housekeeper = Housekeeper(self._clock, self._telemetry, self._flush)
+        self._housekeeper = Housekeeper(self._anchor, self._telemetry, self._flush)
         claimed.callback(self._housekeeper.end)
         self._housekeeper.begin()
         # Late, because at the finest intervals the buffers hold only milliseconds.
@@ -110,7 +105,7 @@ class Recorder:
 
     def _stop_tracing(self) -> None:
         if self._is_tracing:
-            self._cupti.stop_trace(taken_over=neighbours.torch_is_profiling())
+            neighbours.stop_tracing(self._library)
 
     def _await_the_work(self) -> None:
         if self._options.sync:
@@ -121,9 +116,14 @@ class Recorder:
                 self._findings.append(Finding("device_error", message))
         self._sampling.cover_the_present()
 
-    def _receive(self, forced: bool) -> None:
-        self._cupti.flush_trace(forced)
-        self._trace.receive(self._housekeeper.native_id, self._sampling.thread)
+    def _anchor(self) -> None:
+        self._clock.anchor(self._cupti.timestamp)
+
+    def _receive(self, final: bool) -> None:
+        # This fails once another client has finalised CUPTI, which the missing anchors then show.
+        with contextlib.suppress(_native.CuptiError):
+            self._cupti.flush_trace(forced=final)
+        self._trace.receive(self._housekeeper.native_id, self._sampling.thread, final)
 
     def _flush(self) -> None:
         """Runs on the housekeeper's thread."""
@@ -131,9 +131,9 @@ class Recorder:
         output = self._output
         if output:
             self._sampling.fetch()
-        self._clock.anchor()
+        self._anchor()
         if output:
-            self._receive(forced=False)
+            self._receive(final=False)
             if self._clock.is_ready:
                 output.write(self._part(final=False))
 
@@ -183,6 +183,13 @@ class Recorder:
 
     def _conclude(self) -> None:
         self._note_other_processes()
+        sampled = {stream.device.ordinal for stream in self._sampling.working}
+        if sampled and self._trace.devices and not sampled & self._trace.devices:
+            message = (
+                f"No kernel ran on a sampled GPU, so none has counters. They ran on "
+                f"{sorted(self._trace.devices)}: pass that as device=."
+            )
+            self._findings.append(Finding("unsampled_device", message))
         if error := self._housekeeper.error:
             message = (
                 f"Telemetry and flushing ended early, on {error!r}. Please report this, with the "

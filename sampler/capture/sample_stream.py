@@ -20,6 +20,7 @@ from sampler.model.metric import Metric
 from sampler.units import format_duration
 
 _SCALE_TOLERANCE = 0.02
+_HAIR = 0.1  # of a sample. A true hole is at least a whole one
 _CAUSES = {
     "overflow": "the hardware buffer overflowed",
     "image_full": "samples came faster than they were read",
@@ -71,7 +72,7 @@ class SampleStream:
         start, end = self._clock.convert(start), self._clock.convert(end)
         placed = self._clock.holds(start) & self._clock.holds(end)
         start, end, values = start[placed], end[placed], values[placed]
-        start, in_order = self._without_overlap(start, end)
+        start, in_order = self._joined(start, end)
         start, end, values = start[in_order], end[in_order], values[in_order]
         self._misplaced += len(placed) - len(start)
         self.junk += junk
@@ -108,13 +109,14 @@ class SampleStream:
             findings.append(Finding("clock_mismatch", message))
         return findings
 
-    def _without_overlap(self, start: Any, end: Any) -> tuple[Any, Any]:
-        """Each decode converts GPU time afresh, so neighbours can overlap by a hair."""
-        first = np.iinfo(np.int64).min if self._last_end is None else self._last_end
-        reached = np.maximum.accumulate(np.append(first, end))
-        self._last_end = int(reached[-1])
-        trimmed = np.maximum(start, reached[:-1])
-        return trimmed, 2 * (end - trimmed) > end - start
+    def _joined(self, start: Any, end: Any) -> tuple[Any, Any]:
+        """Each decode converts GPU time afresh, so neighbours can overlap or part by a hair."""
+        first = start[:1] if self._last_end is None else [self._last_end]
+        reached = np.maximum.accumulate(np.concatenate([first, end]))
+        if len(end):
+            self._last_end = int(reached[-1])
+        joined = np.where(start - reached[:-1] < _HAIR * (end - start), reached[:-1], start)
+        return joined, 2 * (end - joined) > end - start
 
     def _check_scale(self, stamped: Any, timed: Any) -> None:
         if timed is not None and (usable := timed > 0).any():

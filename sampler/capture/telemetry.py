@@ -33,7 +33,11 @@ _REASON_BITS = {
 def handle_of(uuid: str) -> Any:
     """By UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES. Raises `pynvml.NVMLError`."""
     pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    # For a MIG instance the driver gives the instance's UUID, which NVML spells otherwise.
+    instance = uuid.replace("GPU-", "MIG-")
+    return query(pynvml.nvmlDeviceGetHandleByUUID, uuid) or pynvml.nvmlDeviceGetHandleByUUID(
+        instance
+    )
 
 
 def query(function: Callable[..., Any], *args: Any) -> Any:

@@ -25,6 +25,8 @@ _EARLY_START_NS = 100_000  # more than CUPTI's own error in placing GPU times on
 class Trace:
     def __init__(self, clock: Clock) -> None:
         self.kernel_count = 0
+        self.devices: set[int] = set()  # that ran a kernel
+        self._was_reset = False
         self.lost: Counter[str] = Counter()
         self._clock = clock
         self._names: list[str] = []
@@ -32,11 +34,12 @@ class Trace:
         self._waiting: list[dict[str, Records]] = []
         self._earliest_lead_ns = 0
 
-    def receive(self, anchor_thread: int | None, sampling_thread: int | None) -> None:
+    def receive(self, anchor_thread: int | None, sampling_thread: int | None, final: bool) -> None:
         """Fetch what CUPTI has delivered, and hand the anchors among it to the clock."""
         delivery = _native.take_trace()
         self._names += [name.decode(errors="backslashreplace") for name in delivery["new_names"]]
         self.lost["dropped"] += delivery["dropped"]
+        self._was_reset |= delivery["was_reset"]
         batch = {
             table: dict(zip(columns, rows.T, strict=True))
             for table, (columns, rows) in delivery["tables"].items()
@@ -46,7 +49,7 @@ class Trace:
         anchor_names = [index for index, name in enumerate(self._names) if name == ANCHOR_CALL]
         anchors = np.flatnonzero(ours & np.isin(calls["name"], anchor_names))
         anchors = anchors[np.argsort(calls["start"][anchors])]
-        self._clock.learn(calls["start"][anchors], calls["end"][anchors])
+        self._clock.learn(calls["start"][anchors], calls["end"][anchors], final)
         batch["calls"] = _rows(calls, ~ours & (calls["thread"] != sampling_thread))
         self._waiting.append(batch)
 
@@ -55,6 +58,7 @@ class Trace:
         kernels, transfers, calls = map(self._on_our_clock, ("kernels", "transfers", "calls"))
         self._waiting.clear()
         self.kernel_count += len(kernels["name"])
+        self.devices.update(np.unique(kernels["device"]).tolist())
         self._note_early_starts(kernels, calls)
 
         mangled = self._text(kernels.pop("name"))
@@ -84,6 +88,8 @@ class Trace:
             for table, count in self.lost.items()
             if count and table != "dropped"
         ]
+        if self._was_reset:
+            causes.append("CUPTI discarded those that it held when sampling was started again")
         if causes:
             message = (
                 f"Activity records are missing from every count and total: {'; '.join(causes)}. "

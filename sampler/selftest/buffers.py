@@ -86,13 +86,14 @@ def continuity(device: int) -> Iterator[Check]:
     """The buffers are made small, so that they are reused many times over."""
     with launcher(device) as gpu, record(interval="200us", memory_limit="24MiB") as recording:
         for _ in range(10):
+            time.sleep(0.05)
             gpu.spin(1_000_000)
-            time.sleep(0.1)
+            time.sleep(0.05)
     require_sound(recording, "samples_lost", "clock_mismatch", "no_kernel_records", "records_lost")
     samples = recording.samples
     gaps = samples["start_ns"].to_numpy()[1:] - samples["end_ns"].to_numpy()[:-1]
     lost = messages(recording, "samples_lost")
-    holes = int(np.count_nonzero(gaps > 1000))
+    holes = int(np.count_nonzero(gaps > 0))
     raw = {"findings": lost, "largest_gaps_ns": np.sort(gaps)[-5:].tolist()}
     yield judged("samples lost", f"{holes} holes", "0 holes", not (holes or lost), raw)
 

@@ -26,7 +26,7 @@ def machine(tmp_path, monkeypatch):
         locations, "search_places", lambda: (p for p in places() if tmp_path in p[1].parents)
     )
     monkeypatch.setattr(locations, "mapped_files", list)
-    monkeypatch.setattr(libraries, "driver_release", lambda: (13, 0))
+    monkeypatch.setattr(libraries, "driver_release", lambda: (13, 2))
     monkeypatch.syspath_prepend(tmp_path / "site")
 
     def install(name, content=SAMPLING):
@@ -73,7 +73,7 @@ def test_the_choice_suits_the_process_and_the_driver(machine, monkeypatch, tmp_p
     monkeypatch.setattr(locations, "mapped_files", list)
     assert libraries.choose().path == new
     monkeypatch.delenv("SAMPLER_CUPTI")
-    for driver in [(12, 8), None]:
+    for driver in [(12, 8), (13, 0), None]:
         monkeypatch.setattr(libraries, "driver_release", lambda driver=driver: driver)
         assert libraries.choose().path == old
 

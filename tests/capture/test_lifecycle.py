@@ -215,3 +215,29 @@ def test_buffers_stay_within_the_memory_limit():
         result = peak_mib() - before
     """)
     assert 5 < outcome.result < 48
+
+
+def test_ctrl_c_while_starting_or_stopping_leaves_nothing_running_and_loses_nothing():
+    outcome = run_live("""
+        import signal
+        from sampler.capture.recorder import Recorder
+
+        def interrupt_after(name):
+            method = getattr(Recorder, name)
+            def interrupted(*args):
+                setattr(Recorder, name, method)
+                method(*args)
+                signal.raise_signal(signal.SIGINT)
+            setattr(Recorder, name, interrupted)
+
+        result = []
+        for name in ("__init__", "_conclude"):
+            interrupt_after(name)
+            try:
+                with sampler.record():
+                    gpu.empty()
+            except KeyboardInterrupt:
+                result.append([len(sampler.last().kernels), threading.active_count()])
+    """)
+    assert outcome.result == [[0, 1], [1, 1]]
+    assert_released(outcome)

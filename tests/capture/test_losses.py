@@ -34,7 +34,9 @@ def test_a_hole_is_marked_and_sampling_carries_on(faults):
     assert first_sample < info["block_start_ns"] + 1e6
     assert (after["coverage"], info["interval_ns"]) == (1, 100_000)
     assert after["sm_active_pct"] == pytest.approx(100, abs=1)
-    if "disable-finalizes" not in faults:  # which also takes the record of a running kernel
+    if "disable-finalizes" in faults:  # which also takes the record of a running kernel
+        assert "records_lost" in " ".join(doubts)
+    else:
         assert hit[0]["quality"] in ("partial", "none")
         assert hit[0]["dram_read_bytes"] != hit[0]["dram_read_bytes"]
 
@@ -142,3 +144,36 @@ def test_a_kernel_that_faults_does_not_lose_the_recording():
     assert outcome.result[0] == "sampler_spin"
     assert "device_error" in " ".join(outcome.result[1])
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in " ".join(outcome.result[1])
+
+
+@pytest.mark.parametrize("faults", [[], ["timestamp-ignores-callback"]], ids=str)
+def test_a_tick_clock_leaves_no_seam_between_flushes(faults, tmp_path):
+    outcome = run_live(
+        f"""
+        with sampler.record(interval="1ms", output={str(tmp_path / "run.sampler")!r}) as rec:
+            for _ in range(4):
+                gpu.spin(700_000_000)
+        result = [rec.kernels["coverage"], doubts(rec)]
+        """,
+        faults=["tick-clock", *faults],
+        cupti="12.9",
+    )
+    assert outcome.result == [[1] * 4, []]
+
+
+def test_a_lost_anchor_never_gives_a_wrong_duration():
+    code = """
+        from sampler.capture.clock import Clock
+        learn = Clock.learn
+        Clock.learn = lambda self, starts, ends, final: learn(self, starts[4:], ends[4:], final)
+        result = []
+        for variant in ("timestamp-ignores-callback=0", "timestamp-ignores-callback"):
+            switch(variant)
+            with sampler.record([]) as rec:
+                gpu.spin(1_000_000)
+                time.sleep(1.4)
+            result.append([rec.kernels["duration_ns"], "clock_mismatch" in codes(rec)])
+    """
+    converted, withheld = run_live(code, faults="tick-clock").result
+    assert converted == [[pytest.approx(1e6, rel=0.002)], False]
+    assert withheld == [[], True]

@@ -167,6 +167,7 @@ def test_devices_are_cuda_ordinals_and_no_other_gets_a_context():
             "quality": [rec.kernels["quality"][0] for rec in (current, other)],
             "busy": both.samples.groupby("device")["sm_active_pct"].max().tolist(),
             "clocks": [current.telemetry["dram_clock_hz"][0], current.kernels["dram_clock_hz"][0]],
+            "doubts": [doubts(rec) for rec in (current, other, both)],
             "missing": failure(sampler.start, device=2),
         }
         """,
@@ -179,6 +180,8 @@ def test_devices_are_cuda_ordinals_and_no_other_gets_a_context():
     assert result["quality"][0] != "none" == result["quality"][1]
     assert result["busy"] == pytest.approx([0, 100], abs=1)
     assert result["clocks"][0] == pytest.approx(result["clocks"][1], rel=0.01)
+    assert [len(doubts) for doubts in result["doubts"]] == [0, 1, 0]
+    assert "They ran on [1]: pass that as device=" in result["doubts"][1][0]
     assert result["missing"].startswith("NoDeviceError: There is no CUDA device 2")
     assert len(outcome.context_devices) == 1
 

@@ -186,3 +186,33 @@ result = [refusal[:17], len(rec.kernels)]
 """
     )
     assert outcome.result == ["CountersBusyError", 1]
+
+
+def test_tracing_that_was_left_on_for_torch_does_not_block_the_next_recording():
+    code = """
+        from types import SimpleNamespace
+        with sampler.record([]):
+            torch = sys.modules["torch.autograd.profiler"] = SimpleNamespace(_is_profiler_enabled=1)
+        torch._is_profiler_enabled = False
+        with sampler.record([]) as rec:
+            gpu.empty()
+        result = len(rec.kernels)
+    """
+    assert run_live(code, cupti="13.2").result == 1
+
+
+def test_a_client_that_finalises_cupti_costs_neither_the_samples_nor_the_exception():
+    outcome = run_live(
+        OTHER_CLIENT
+        + """
+try:
+    with sampler.record() as rec:
+        time.sleep(0.2)
+        cupti.cuptiFinalize()
+        raise ZeroDivisionError
+except ZeroDivisionError:
+    result = [sorted(codes(rec)), len(rec.samples)]
+"""
+    )
+    assert "other_profiler" in outcome.result[0]
+    assert outcome.result[1] > 500

@@ -4,9 +4,9 @@
 using namespace sampler;
 
 #define SIZE_IS(Type, size) static_assert(Type##_STRUCT_SIZE == (size), #Type)
-#define GROWS(Type, size, growth)                                                    \
-  SIZE_IS(Type, CUPTI_API_VERSION >= (growth).since_version ? (growth).size : size); \
-  static_assert((growth).size <= sizeof(Type) + 16, "SAMPLER_PARAMS leaves 16 bytes of room")
+#define GROWS(Type, old_size, growth)                                                \
+  SIZE_IS(Type, CUPTI_API_VERSION >= growth.since_version ? growth.size : old_size); \
+  static_assert(growth.size <= old_size + 16, "SAMPLER_PARAMS leaves 16 bytes of room")
 
 SIZE_IS(CUpti_Device_GetChipName_Params, 32);
 SIZE_IS(CUpti_PmSampling_CounterDataImage_Initialize_Params, 40);

@@ -1,10 +1,11 @@
 // Drives the core from several threads at once, without Python, for the sanitizers to watch.
-// Usage: stress LIBCUPTI. Prints what each recording gathered.
+// Runs on the simulator. Prints what each recording gathered.
 #include <dlfcn.h>
 
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <thread>
 
 #include "core/device.h"
@@ -62,7 +63,7 @@ void record(CounterSet& counters, CUcontext context, CUfunction kernel, uint64_t
   std::printf("%zu %zu %zu\n", kernels, samples, interruptions);
 }
 
-int main(int, char** argv) {
+int main() {
   CUcontext context;
   CUmodule module;
   CUfunction kernel;
@@ -73,7 +74,12 @@ int main(int, char** argv) {
          ".version 6.4\n.target sm_60\n.visible .entry sampler_empty() { ret; }");
   DRIVER(cuModuleGetFunction, &kernel, module, "sampler_empty");
 
-  const Cupti& cupti = Cupti::load(argv[1]);
+  Dl_info loaded;
+  if (!dladdr(dlsym(RTLD_DEFAULT, "cuptiGetVersion"), &loaded)) return 1;
+  for (const char* name : {"libnvperf_host.so", "libnvperf_target.so"}) {
+    dlopen(std::filesystem::path(loaded.dli_fname).replace_filename(name).c_str(), RTLD_LAZY);
+  }
+  const Cupti& cupti = Cupti::load(loaded.dli_fname);
   initialize_profiler(cupti);
   if (tracer::subscriber(cupti) || !sampling_obstacles(cupti, 0).empty()) return 1;
   MetricHost host(cupti, chip_name(cupti, 0), counter_availability(cupti, 0));

@@ -18,9 +18,7 @@ def test_the_core_is_clean_under_the_sanitizers(sanitizers, tmp_path):
     headers = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "include")
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g", "-pthread", "-ldl"]
     run(*compiler([headers]), HERE / "stress.cpp", *CORE, *flags, "-o", tmp_path / "stress")
-    outcome = run_command(
-        [tmp_path / "stress", "libcupti.so.13"], sanitize=sanitizers, faults="overflow"
-    )
+    outcome = run_command([tmp_path / "stress"], sanitize=sanitizers, faults="overflow")
     assert "Sanitizer" not in outcome.stderr
     recordings = [list(map(int, line.split())) for line in outcome.stdout.splitlines()]
     assert [kernels for kernels, _, _ in recordings] == [900] * 3

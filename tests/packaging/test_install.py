@@ -33,10 +33,7 @@ def test_an_installed_copy_records_and_reports(version, route, tmp_path, monkeyp
         run(*pip, "wheel", "--no-deps", ROOT)
         (source,) = tmp_path.glob("*.whl")
         names = zipfile.ZipFile(source).namelist()
-        assert {name.split("/")[0].partition("-")[0] for name in names} == {
-            "sampler",
-            "gpu_sampler",
-        }
+        assert not [name for name in names if name.endswith(".h") or "simulator" in name]
         assert [name.split(".")[0] for name in names if name.endswith(".so")] == ["sampler/_native"]
     run(*pip, "install", "--no-compile", source)
 
