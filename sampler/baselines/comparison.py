@@ -53,7 +53,7 @@ class Baseline:
         verdict = next((each for each in (WORSE, UNDECIDED, OK) if each in verdicts), unjudged)
         before, after = old.figures.get(TIME), new.figures.get(TIME)
         change = None
-        if before and after and before.value and not after.obstacle:
+        if before and after and before.value and not (before.obstacle or after.obstacle):
             change = after.value / before.value - 1
         return Outcome(verdict, change, problems, notes)
 
@@ -78,8 +78,8 @@ class Baseline:
 
 def _judge(quantity: str, old: Figure, new: Figure, allowed_pct: float) -> tuple[str, str]:
     """The baseline's value, moved by the tolerance, is a limit like any other."""
-    if new.obstacle:
-        return UNDECIDED, f"{quantity} cannot be compared with its baseline, because {new.obstacle}"
+    if obstacle := new.obstacle or old.obstacle:
+        return UNDECIDED, f"{quantity} cannot be compared with its baseline, because {obstacle}"
     sign = 1 if quantity in TRACED or describe(quantity).kind is Kind.AMOUNT else -1
     factor = 1 + sign * (allowed_pct / 100 + _ROUNDING)
     best, worst = (new.low, new.high)[::sign]

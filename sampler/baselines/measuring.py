@@ -30,11 +30,13 @@ def entry_of(subject: Subject, name: str, tolerance_pct: Mapping[str, float]) ->
 
 
 def entries_of(recording: Recording) -> list[Entry]:
-    """One for all the work, and one per kernel name."""
+    """One for all the work, and one per kernel name where all launches are known."""
     names = sorted(map(str, recording.data.kernels["name"].dropna().unique()))
     whole = Subject(recording, Limits())
     if whole.is_empty:
         return []
+    if any(finding.code == "whole_graphs" for finding in whole.findings):
+        names = []  # the graphs hide launches of any name
     each = [entry_of(Subject(recording, Limits(kernel=name)), name, {}) for name in names]
     conditions = _conditions(whole)
     each = [Entry(entry.name, conditions, entry.figures) for entry in each]

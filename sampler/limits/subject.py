@@ -71,7 +71,8 @@ class Subject:
         selections = self.holding(quantity)
         if not any(len(each.data.samples) or quantity in TRACED for each in selections):
             return Figure.unknown(self._why_absent(quantity))
-        reason = next(filter(None, (obstacle(each, quantity) for each in selections)), None)
+        # From every batch, because one without SM activity cannot see that its clock is off.
+        reason = next(filter(None, (obstacle(each, quantity) for each in self.selections)), None)
         is_untraced = any(each.untraced for each in selections)
         if not is_untraced and any(each.untraced for each in self.selections):
             reason = reason or _UNTRACED  # these batches lack the counter that would show it
@@ -114,7 +115,8 @@ class Subject:
         if metric in self.metrics:
             return "no sample of it arrived. Run `sampler selftest`."
         close = " or ".join(difflib.get_close_matches(metric, self.metrics, n=2, cutoff=0.85))
-        return f"it was not sampled. {f'Did you mean {close}?' if close else 'Add it to metrics=.'}"
+        advice = f"Did you mean {close}?" if close else "Record again with that metric."
+        return f"it was not sampled. {advice}"
 
 
 def _interval_of_median(values: Floats) -> tuple[float, float]:

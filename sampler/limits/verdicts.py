@@ -68,7 +68,7 @@ def complaints(subject: Subject, limits: Iterable[Limit], rows: int = ROWS) -> l
     for limit in limits:
         figure = subject.figure(limit.quantity)
         if figure.obstacle:
-            seen = f" (the part seen is {_text(limit, figure.value)})" * (figure.value > 0)
+            seen = f" (it reads {_text(limit, figure.value)})" * (figure.value > 0)
             found.append(f"{_written(limit)} cannot be checked{seen}, because {figure.obstacle}")
         elif sentence := _sentence(subject, limit, figure):
             last = subject.holding(limit.quantity)[-1]

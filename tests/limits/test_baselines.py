@@ -171,6 +171,12 @@ def test_row_23_baselines_are_keyed_by_gpu_model_and_a_missing_one_is_only_repor
     assert status == 2 and "Nothing was compared" in output
 
 
+def test_a_reference_that_lost_records_vouches_for_nothing():
+    lossy = entry(figures={"time": Figure(100, 100, 100, obstacle="records were lost.")})
+    outcome = Baseline([lossy]).compare(entry(), {"time": 5})
+    assert (outcome.verdict, outcome.change) == ("undecided", None)
+
+
 def test_recordings_are_compared_kernel_by_kernel(tmp_path, capsys):
     before = build(kernels=launches((0, 1000), (1000, 1010), name=["big", "[b]small"]))
     after = build(kernels=launches((0, 1000), (1000, 1020), name=["big", "[b]small"]))

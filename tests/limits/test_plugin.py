@@ -157,6 +157,10 @@ def test_benchmarks(gpu, gpu_benchmark):
     cases = {"short": lambda: gpu.spin(50_000), "long": lambda: (gpu.spin(150_000), gpu.empty())}
     gpu_benchmark(cases, kernel="*spin", max_time="100us", metrics=[], time_limit="0.2s")
 
+def test_clock_offset(gpu, gpu_benchmark, fault):
+    fault("clock-offset")
+    gpu_benchmark(gpu.copy_268_mb, max_fma_pct=100, interval="100us", time_limit="0.3s")
+
 @limits(max_dram_read_bytes="1TB")
 def test_overflow(gpu, fault):
     fault("overflow")
@@ -199,6 +203,7 @@ def test_the_marker_and_the_fixtures(run, pytester):
         with_forgotten="failure: Nothing was measured",
         benchmark="passed",
         benchmarks="failure: long: max_time=100 µs exceeded: time per call is 150 µs.",
+        clock_offset="failure: clock_mismatch",
         overflow="failure: samples_lost",
         dropped_records="failure: records_lost",
         untraced="failure: work that was not traced",
