@@ -19,6 +19,7 @@ from sampler.units import format_duration
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.ticker import Formatter
 
 _LOGARITHMIC_FROM = 20  # the ratio of the greatest value to the least
 _MOST_TICKS = 8
@@ -91,7 +92,7 @@ def _is_wide(values: Sequence[float]) -> bool:
     return min(values) > 0 and max(values) >= _LOGARITHMIC_FROM * min(values)
 
 
-def _formatter(y: str) -> Callable[[float, float], str]:
+def _formatter(y: str) -> Formatter | Callable[[float, float], str]:
     from matplotlib.ticker import EngFormatter
 
     if y.endswith("_ns"):

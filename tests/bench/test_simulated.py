@@ -66,6 +66,7 @@ def counted():
 
     with sampler.region("outer"):
         bench("both", both, metrics=["dram_write_bytes", "sm_issue_pct"], interval="100us")
+    bench("coarse", gpu.spin, (5_000,), metrics=["blocks_launched"], interval="1ms")
     bench("unknown", gpu.empty, metrics=["dram_red_bytes"])
     """
     return run(code).result
@@ -87,6 +88,11 @@ def test_a_short_kernel_has_its_own_counters_and_none_of_the_flush(counted):
     assert value(cold, "blocks_launched") == SIZE / 4096
     assert list(cold["by_kernel"]) == ["sampler_read"]
     assert cold["by_kernel"]["sampler_read"]["dram_read_bytes"] == pytest.approx(SIZE, rel=0.05)
+
+
+def test_repeats_are_kept_apart_at_a_coarse_interval_too(counted):
+    blocks = counted["coarse"]["counters"]["blocks_launched"]
+    assert blocks["low"] == blocks["value"] == blocks["high"] == pytest.approx(132)
 
 
 def test_the_cache_mode_is_stored_and_changes_the_traffic(counted):
