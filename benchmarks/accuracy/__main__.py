@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from measure import MOST_INTERVALS_OFF, Measurements, checks, measure, reports_in
+from measure import MOST_INTERVALS_OFF, Measurements, checks, measure, reports_in, share
+from tolerances import distribution
 
 DEFAULT_FOLDER = Path(__file__).resolve().parents[3] / "shared" / "data" / "ncu"
 
@@ -23,7 +24,14 @@ def main() -> int:
         )
     measured = measure(paths)
     print(_by_report(measured).to_string(), end="\n\n")
+    spread = distribution(measured.errors)
+    print(spread.to_string(na_rep="-", float_format="{:.3g}".format), end="\n\n")
+    print("Outside the tolerance:", *_outliers(measured.errors), sep="\n", end="\n\n")
     results = checks(measured)
+    if folder.resolve() == DEFAULT_FOLDER.resolve():  # the reports that they were derived from
+        fitted = spread.dropna(subset="in use")
+        same = fitted["derived"] == fitted["in use"]
+        results.append(share("tolerances in use are the derived ones", same))
     for check in results:
         verdict = "ok" if check.ok else "FAILED"
         outcome = f"{check.measured:<26}target {check.target:<6}{verdict}"
@@ -44,6 +52,15 @@ def _by_report(measured: Measurements) -> pd.DataFrame:
         "inferred": brackets.sum().astype(str) + "/" + brackets.size().astype(str),
     }
     return pd.DataFrame(table).fillna("-").rename_axis(None)
+
+
+def _outliers(errors: pd.DataFrame) -> list[str]:
+    return [
+        f"{row.metric:<24}{row.error:+8.1f}  {row.report}, launch {row.launch}: {row.reason}"
+        for row in errors[errors["verdict"] == "differs"]
+        .sort_values("metric", kind="stable")
+        .itertuples()
+    ]
 
 
 def _worst(errors: pd.Series[float], spec: str) -> str:

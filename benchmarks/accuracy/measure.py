@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
+import tolerances
 
 import sampler
 from sampler.readers._ncu.activity import sm_activity
@@ -31,6 +32,7 @@ _WORKLOAD = "profiler__timestamp_workload_"
 class Measurements:
     launches: pd.DataFrame  # a row per launch
     groups: pd.DataFrame  # a row per pass group that has workload timestamps
+    errors: pd.DataFrame  # a row per launch and cross-checked metric
 
 
 @dataclass(frozen=True)
@@ -46,18 +48,21 @@ def reports_in(folder: Path) -> list[Path]:
 
 
 def measure(paths: list[Path]) -> Measurements:
-    launches, groups = [], []
+    launches, groups, compared = [], [], []
     for path in paths:
         name = path.name.partition(".ncu-rep")[0]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", sampler.SamplerWarning)
             rec = sampler.load(path)
         launches.append(_launches(rec).assign(report=name))
-        groups += [{"report": name, **row} for row in _groups(rec, _results(path), path)]
+        results = _results(path)
+        groups += [{"report": name, **row} for row in _groups(rec, results, path)]
+        compared.append(tolerances.errors(rec, results).assign(report=name))
     columns = ["report", "launch", "has_activity", "intervals_off", "truncated"]
     return Measurements(
         pd.concat(launches, ignore_index=True),
         pd.DataFrame(groups, columns=[*columns, "flagged", "flagged_when_hidden"]),
+        pd.concat(compared, ignore_index=True),
     )
 
 
@@ -83,14 +88,14 @@ def checks(measured: Measurements) -> list[Check]:
             f"{MOST_LONG_KERNEL_ERROR:.0%}",
             bool(long.max() <= MOST_LONG_KERNEL_ERROR) if len(long) else None,
         ),
-        _share(
+        share(
             "blocks_launched is the grid size, within the step",
             blocks["blocks_off"].abs() < blocks["blocks_step"],
         ),
-        _share("truncated groups are partial, with no totals", truncated["flagged"]),
-        _share("  with workload timestamps hidden", truncated["flagged_when_hidden"]),
-        _share("whole groups keep their totals", ~whole["flagged"].astype(bool)),
-        _share(
+        share("truncated groups are partial, with no totals", truncated["flagged"]),
+        share("  with workload timestamps hidden", truncated["flagged_when_hidden"]),
+        share("whole groups keep their totals", ~whole["flagged"].astype(bool)),
+        share(
             f"inferred bracket within {MOST_INTERVALS_OFF} intervals at both ends",
             active["intervals_off"] <= MOST_INTERVALS_OFF,
             LEAST_BRACKETS_RIGHT,
@@ -104,10 +109,10 @@ def checks(measured: Measurements) -> list[Check]:
     ]
 
 
-def _share(name: str, passed: pd.Series[bool], least: float = 1.0) -> Check:
-    share = passed.astype(float).mean()
-    measured = f"{int(passed.sum())} of {len(passed)} ({share:.0%})"
-    return Check(name, measured, f"{least:.0%}", bool(share >= least) if len(passed) else None)
+def share(name: str, passed: pd.Series[bool], least: float = 1.0) -> Check:
+    part = passed.astype(float).mean()
+    measured = f"{int(passed.sum())} of {len(passed)} ({part:.0%})"
+    return Check(name, measured, f"{least:.0%}", bool(part >= least) if len(passed) else None)
 
 
 def _launches(rec: sampler.Recording) -> pd.DataFrame:

@@ -68,8 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     _split(arguments)
     _check(arguments)
     if arguments.program is None:
-        rec, reference = [*arguments.files, None][:2]
-        check = sampler.crosscheck(rec, reference, launch_skip=arguments.launch_skip)
+        check = sampler.crosscheck(*arguments.files, launch_skip=arguments.launch_skip)
     else:
         check = _run_program(arguments)
     table = check.table

@@ -41,8 +41,10 @@ def likely_causes(quantity: Quantity, runs: Conditions, difference: Floats) -> I
         yield by_time, "the sampled rate is averaged over time, and ncu's over requests"
         yield runs.theirs["dram_pct"] < 1, "with so little traffic, a few requests decide the rate"
     yield runs.ours.duration_ns < _SHORT_NS, "in so short a kernel, launch and drain weigh heavily"
-    yield _sample_counts(runs) < _FEW_SAMPLES, f"it spans fewer than {_FEW_SAMPLES} samples"
-    yield _varies(name, runs, difference), "ncu's own value varies as much between its launches"
+    yield runs.ours.sample_count < _FEW_SAMPLES, f"it spans fewer than {_FEW_SAMPLES} samples"
+    for whose, values in (("ncu's own", runs.theirs[name]), ("the sampled", reading.value)):
+        varies = _spread(runs, values) >= np.abs(difference) / 2
+        yield varies, f"{whose} value varies about as much between launches of this kernel"
     metric = runs.rec.metrics.get(reading.column)
     if metric is not None and metric.stand_in:
         yield True, f"{metric.name} is a stand-in: {metric.stand_in}"
@@ -77,19 +79,8 @@ def _between_runs(quantity: Quantity, runs: Conditions, difference: Floats) -> I
     yield (is_timed and runs.locks_clocks) & is_unknown, unknown
 
 
-def _sample_counts(runs: Conditions) -> Floats:
-    samples = runs.rec.data.samples
-    starts, ends = (np.sort(samples[edge].to_numpy()) for edge in ("start_ns", "end_ns"))
-    kernels = runs.ours.kernels
-    touched = np.searchsorted(starts, kernels["end_ns"]) - np.searchsorted(
-        ends, kernels["start_ns"], "right"
-    )
-    return np.where(touched > 0, touched, np.nan)
-
-
-def _varies(name: str, runs: Conditions, difference: Floats) -> Any:
-    kernels = runs.ours.kernels.assign(theirs=runs.theirs[name])
+def _spread(runs: Conditions, values: Floats) -> Floats:
+    kernels = runs.ours.kernels.assign(compared=values)
     alike = ["name", "grid_x", "grid_y", "grid_z"]
-    values = kernels.groupby(alike, observed=True, dropna=False)["theirs"]
-    spread = (values.transform("max") - values.transform("min")).to_numpy()
-    return spread >= np.abs(difference) / 2
+    groups = kernels.groupby(alike, observed=True, dropna=False)["compared"]
+    return (groups.transform("max") - groups.transform("min")).to_numpy(np.float64)

@@ -40,6 +40,10 @@ class Conditions:
         self.dram_clock_differs = self._differ(
             self.ours.dram_clock_hz, self.theirs["dram_clock_hz"]
         )
+        # A gap between the SM clocks that is too small to switch to cycles for is allowed for.
+        with np.errstate(all="ignore"):
+            gap = np.abs(self.ours.sm_clock_hz / self.theirs["sm_clock_hz"] - 1)
+        self.clock_slack = np.where(self.sm_clock_differs | self.is_one_run, 0, gap)
         self.overlapped = _overlapped(rec.data.kernels)[matches.ours]
         info = reference.data.info
         self.locks_clocks = info.get("clock_control") != "none"
@@ -107,13 +111,13 @@ def _is_export(rec: RecordingData, rows: Ints, counters: pd.DataFrame) -> bool:
     if rec.reference.empty or not len(rows):
         return False
     sides = rec.reference.take(rows), counters
-    durations = [theirs.values_of(side)["duration_ns"] for side in sides]
+    own_ns, other_ns = (theirs.values_of(side)["duration_ns"] for side in sides)
     own, other = (side.reindex(columns=_CYCLE_COUNTS).to_numpy() for side in sides)
     if np.isnan(own - other).all():
-        return np.array_equal(*durations)
+        return np.array_equal(own_ns, other_ns, equal_nan=True)
     # A CSV rounds durations, but prints cycles in full.
     is_same = np.isclose(own, other, rtol=0, atol=0.01).any(axis=1)
-    return bool(is_same.all()) and np.allclose(*durations, rtol=0.01, equal_nan=True)
+    return bool(is_same.all()) and np.allclose(own_ns, other_ns, rtol=0.01, equal_nan=True)
 
 
 def _their_devices(

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sampler.analysis.intervals import Floats, Ints
+from sampler.analysis.intervals import Floats, Intervals, Ints, touched
 from sampler.crosscheck import theirs
 from sampler.metrics.portable import ISSUE_SLOTS, PCT
-from sampler.model.metric import Kind
+from sampler.model.metric import Kind, Metric
 from sampler.recording import Recording
 
 DRAMC = f"dramc__throughput{PCT}"
@@ -29,6 +29,7 @@ class Reading:
     grade: Ints  # an index into the qualities, best first
     column: str = ""  # the metric of the recording that it comes from
     step: Floats | float = 0.0  # how far the counter's resolution alone can move it
+    idle: Floats | float = 0.0  # what the idle device counted around it, which `low` includes
     is_ratio: bool = False
 
     @property
@@ -38,18 +39,19 @@ class Reading:
     @property
     def doubt(self) -> Floats:
         """How far the truth can lie from the value."""
-        reach = np.maximum(self.value - self.low, self.high - self.value)
+        reach = np.maximum(self.value - self.low + self.idle, self.high - self.value)
         # A ratio's bounds are its extreme samples, which say nothing against a `good` value.
         return np.where(self.is_ratio & (self.grade < _MIXED), 0.0, reach)
 
     def times(self, factor: Floats) -> Reading:
         value, low, high = (each * factor for each in (self.value, self.low, self.high))
-        return replace(self, value=value, low=low, high=high, step=self.step * factor)
+        step, idle = self.step * factor, self.idle * factor
+        return replace(self, value=value, low=low, high=high, step=step, idle=idle)
 
     def plus(self, other: Reading) -> Reading:
         sums = self.value + other.value, self.low + other.low, self.high + other.high
         grade = np.maximum(self.grade, other.grade)
-        return Reading(*sums, grade, self.column, self.step + other.step)
+        return Reading(*sums, grade, self.column, self.step + other.step, self.idle + other.idle)
 
     def otherwise(self, other: Reading) -> Reading:
         return self if self.column else other
@@ -64,6 +66,7 @@ class Ours:
         self.duration_ns = self.kernels["duration_ns"].to_numpy(np.float64, na_value=np.nan)
         by_ordinal = {device.ordinal: device for device in rec.devices}
         self.devices = [by_ordinal.get(ordinal) for ordinal in self.kernels["device"]]
+        self.sample_count, self._around_ns = self._touched()
         self.sm_clock_hz = self._clock("sm_clock_hz", samples_only)
         self.dram_clock_hz = self._clock("dram_clock_hz", samples_only)
         self.readings = self._readings()
@@ -117,11 +120,34 @@ class Ours:
             self.kernels[name].to_numpy(np.float64),
             low,
             high,
-            self._rec.quality(name).cat.codes.to_numpy(np.int64)[self._rows],
+            self._rec.quality(name).cat.codes.to_numpy()[self._rows].astype(np.int64),
             name,
             metric.step if metric.kind is Kind.AMOUNT else metric.step / 2,
+            self._idle(metric),
             metric.kind is Kind.RATIO,
         )
+
+    def _touched(self) -> tuple[Floats, Floats]:
+        """How many samples each launch touches, and how much of their time lies outside it."""
+        count, around_ns = np.full((2, len(self._rows)), np.nan)
+        samples, launches = self._rec.data.samples, Intervals.of(self.kernels)
+        for device, at in self.kernels.groupby("device").indices.items():
+            own = Intervals.of(samples.loc[samples["device"] == device, ["start_ns", "end_ns"]])
+            first, stop = touched(own, launches.take(np.asarray(at)))
+            before = np.concatenate([[0], np.cumsum(own.lengths)])
+            count[at] = np.where(stop > first, stop - first, np.nan)
+            around_ns[at] = np.maximum(before[stop] - before[first] - self.duration_ns[at], 0)
+        return count, around_ns
+
+    def _idle(self, metric: Metric) -> Floats | float:
+        outside = self._rec.outside
+        idle = outside[outside["kind"] == "idle"].set_index("device")
+        if metric.kind not in (Kind.AMOUNT, Kind.RATE) or idle.empty:
+            return 0.0
+        idle = idle.reindex(self.kernels["device"])
+        level, idle_ns = idle[[metric.name, "duration_ns"]].to_numpy(np.float64).T
+        over_ns = idle_ns if metric.kind is Kind.AMOUNT else self.duration_ns
+        return np.nan_to_num(level * self._around_ns / np.where(over_ns > 0, over_ns, np.nan))
 
     def _clock(self, name: str, samples_only: bool) -> Floats:
         sampled = self._read(name).value

@@ -26,7 +26,7 @@ class Quantity:
 
 
 # How much longer ncu's duration of a launch can be than the time between its timestamps.
-OVERHEAD_NS = 5_000
+OVERHEAD_NS = 3_000
 _SM_FLOOR = 0.05
 _DRAM_FLOOR = 0.5  # an idle H100 uses 0.3% of its bandwidth
 
@@ -34,22 +34,22 @@ _DRAM_FLOOR = 0.5  # an idle H100 uses 0.3% of its bandwidth
 QUANTITIES = {
     quantity.name: quantity
     for quantity in (
-        Quantity("duration_ns", 3, pace=Pace.TIME, over_duration=True),
+        Quantity("duration_ns", 1, pace=Pace.TIME, over_duration=True),
         Quantity(
-            "sm_elapsed_cycles", 3, pace=Pace.CYCLES, over_duration=True, fitted_as="duration_ns"
+            "sm_elapsed_cycles", 1, pace=Pace.CYCLES, over_duration=True, fitted_as="duration_ns"
         ),
-        Quantity("sm_active_cycles", 5, floor=_SM_FLOOR, pace=Pace.CYCLES),
-        Quantity("sm_active_pct", 6, floor=_SM_FLOOR, over_duration=True),
-        Quantity("instructions", 4, fitted_as="sm_issue_pct"),
-        Quantity("sm_issue_pct", 4, floor=_SM_FLOOR, pace=Pace.CYCLES, over_duration=True),
-        Quantity("occupancy_pct", 6, floor=_SM_FLOOR, fitted_as="sm_active_pct"),
-        Quantity("tensor_pct", 3, floor=_SM_FLOOR, pace=Pace.CYCLES, over_duration=True),
+        Quantity("sm_active_cycles", 6, floor=_SM_FLOOR, pace=Pace.CYCLES),
+        Quantity("sm_active_pct", 5, floor=_SM_FLOOR, over_duration=True),
+        Quantity("instructions", 3, fitted_as="sm_issue_pct"),
+        Quantity("sm_issue_pct", 3, floor=_SM_FLOOR, pace=Pace.CYCLES, over_duration=True),
+        Quantity("occupancy_pct", 5, floor=_SM_FLOOR, fitted_as="sm_active_pct"),
+        Quantity("tensor_pct", 2, floor=_SM_FLOOR, pace=Pace.CYCLES, over_duration=True),
         Quantity("dram_read_bytes", 3, floor=_DRAM_FLOOR),
-        Quantity("dram_write_bytes", 10, floor=_DRAM_FLOOR),
-        Quantity("dram_gb_per_s", 4, floor=_DRAM_FLOOR, pace=Pace.TIME, over_duration=True),
-        Quantity("dram_pct", 4, floor=_DRAM_FLOOR, pace=Pace.TIME, over_duration=True),
-        Quantity("l1_hit_pct", points=13, fitted_as="l2_hit_pct"),
-        Quantity("l2_hit_pct", points=13),
+        Quantity("dram_write_bytes", 14, floor=_DRAM_FLOOR),
+        Quantity("dram_gb_per_s", 3, floor=_DRAM_FLOOR, pace=Pace.TIME, over_duration=True),
+        Quantity("dram_pct", 5, floor=_DRAM_FLOOR, pace=Pace.TIME, over_duration=True),
+        Quantity("l1_hit_pct", points=14, fitted_as="l2_hit_pct"),
+        Quantity("l2_hit_pct", points=14),
         Quantity("blocks_launched"),
     )
 }

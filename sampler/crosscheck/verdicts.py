@@ -33,15 +33,15 @@ def _rows(quantity: Quantity, runs: Conditions) -> pd.DataFrame:
     tolerance, is_blunt = _tolerance(quantity, runs)
     is_vague = ours.doubt > tolerance * _ROUNDING
     # An estimate cannot agree, but it differs if even its bounds are out of reach.
-    beyond_bounds = np.maximum(ours.low - reference, reference - ours.high)
+    beyond_bounds = np.maximum(ours.low - ours.idle - reference, reference - ours.high)
     differs = np.where(is_vague, beyond_bounds, np.abs(difference)) > tolerance
 
-    vague = "the bounds are wider than the tolerance: " + (
+    vague = "the value is an estimate, with bounds wider than the tolerance: " + (
         "the samples lack the requests to weigh the rate by"
         if quantity.name == "l1_hit_pct"
         else "sample at a shorter interval"
     )
-    weak = [
+    weak: list[Rule] = [
         (is_vague, vague),
         (is_blunt, "too short or too small: overhead or the counter's step is over half of it"),
         (ours.column == DRAMC, "the scale of dramc__ samples is not verified for this GPU"),
@@ -84,6 +84,8 @@ def _tolerance(quantity: Quantity, runs: Conditions) -> tuple[Floats, Mask]:
         ns = np.fmax(runs.theirs["duration_ns"], 1)
         ns = np.where(np.isnan(runs.theirs["duration_ns"]), runs.ours.duration_ns, ns)
         allowance += np.nan_to_num(reference * OVERHEAD_NS / ns)
+    if quantity.pace is not Pace.NONE:
+        allowance += np.nan_to_num(reference * runs.clock_slack)
     return fitted + allowance, allowance > np.maximum(_WIDEST_TOLERANCE * reference, fitted)
 
 

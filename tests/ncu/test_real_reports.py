@@ -31,9 +31,10 @@ def test_every_report_loads_and_meets_the_accuracy_targets(shared_data, monkeypa
     monkeypatch.setattr(sys, "argv", ["accuracy", str(shared_data / "ncu")])
     with pytest.raises(SystemExit) as stopped:
         runpy.run_path(str(BENCHMARK), run_name="__main__")
-    table, checks = capsys.readouterr().out.split("\n\n")
+    table, spread, outliers, checks = capsys.readouterr().out.split("\n\n")
     assert len(table.splitlines()) - 1 == len(list((shared_data / "ncu").iterdir()))
-    assert [line.split()[-1] for line in checks.splitlines()] == ["ok"] * 8, checks
+    assert [line.split()[-1] for line in checks.splitlines()] == ["ok"] * 9, checks + spread
+    assert "t4-2025.1.1-linear-3k-uptime-clock, launch 0: dramc__" in outliers
     assert stopped.value.code == 0
 
 
