@@ -27,11 +27,12 @@ _USUAL = (
     *("dram_read_bytes", "dram_write_bytes", "dram_pct", "l2_hit_pct", "sm_clock_hz"),
 )
 _ON_REQUEST = ("blocks_launched", "dram_clock_hz")
+_UNEXPLAINED = ("untraced_work", "clock_mismatch", "records_lost")
 _FEW_METRICS = 6
 _STREAMS = 12
 _REGION_DEPTHS = 3
 _NUMBER = re.compile(r"(?<![^\W_])\d+(?![^\W_])")
-_MARGIN = 0.04  # of a launch's duration, on each side
+_MARGIN = 0.04  # of what is shown, on each side
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Scene:
         if kernel is None:
             self.devices = _devices(data, device)
             whole = self._everything()
+            if start is None and end is None and _is_idle_around_work(rec):
+                whole = self._busy_part(whole)
         else:
             whole = self._around(rec, kernel, device)
         self.window = Window(
@@ -143,6 +146,18 @@ class Scene:
         start = min(int(part.starts.min()) for part in parts)
         return Window(start, max(start + 1, *(int(part.ends.max()) for part in parts)))
 
+    def _busy_part(self, whole: Window) -> Window:
+        """From the first work or region to the last, with the samples that they touch."""
+        data = self.data
+        work = Intervals.of(data.kernels).joined(Intervals.of(data.transfers))
+        work = work.joined(Intervals.of(data.spans))
+        busy = Window(int(work.starts.min()), int(work.ends.max()))
+        samples = Intervals.of(data.samples)
+        edges = np.concatenate([busy, *samples.take(busy.shows(samples))])
+        margin = max(1, round(_MARGIN * busy.length))
+        start, end = int(edges.min()) - margin, int(edges.max()) + margin
+        return Window(max(start, whole.start), min(end, whole.end))
+
     def _around(self, rec: Source, kernel: int, device: Any) -> Window:
         """The launch and the samples that it touches."""
         touched = Intervals.of(rec.timeline(kernel))
@@ -173,6 +188,12 @@ def usual_metrics(rec: Source) -> list[str]:
     if rec.data.source in ("live", "frames"):
         chosen += [name for name in names if name not in (*_USUAL, *_ON_REQUEST)][:_FEW_METRICS]
     return chosen
+
+
+def _is_idle_around_work(rec: Source) -> bool:
+    """A live recording samples on while it starts and stops, which can dwarf a short block."""
+    unexplained = any(finding.code in _UNEXPLAINED for finding in rec.findings)
+    return rec.data.source == "live" and len(rec.data.kernels) > 0 and not unexplained
 
 
 def _devices(data: RecordingData, asked: Any) -> list[int]:

@@ -202,6 +202,19 @@ def test_a_window_and_a_choice_of_metrics():
     assert len(simple().plot(metrics=[]).axes) == 1
 
 
+def test_a_live_recording_is_cut_to_its_work_unless_something_else_ran():
+    def limits(active, source="live", **arguments):
+        data = build(grid(sm_active_pct=active), launches((1000, 2000))).data
+        return sampler.Recording(replace(data, source=source)).plot(**arguments).axes[0].get_xlim()
+
+    active = np.repeat([0, 100, 0], [10, 10, 480])
+    assert limits(active) == pytest.approx((0.85, 2.15), abs=0.01)
+    assert limits(active, start="0ms") == pytest.approx((0, 50), abs=0.3)
+    assert limits(active, source="frames") == pytest.approx((0, 50), abs=0.3)
+    active[300:350] = 100
+    assert limits(active) == pytest.approx((0, 50), abs=0.3)
+
+
 def test_each_device_has_its_own_lanes():
     samples = pd.concat([grid(sm_issue_pct=[n + 1.0] * 3).assign(device=n) for n in (0, 1)])
     rec = build(samples, launches((0, 100), (100, 200), (200, 300), device=[0, 1, 2]))
