@@ -21,6 +21,7 @@ _ALLOWED_FOR = frozenset(
         "two_cupti_copies",
         "unaligned_samples",
         "uneven_replays",
+        "unsampled_device",
         "untraced_work",
     }
 )

@@ -247,3 +247,10 @@ def test_limits_agree_with_the_tables_of_a_real_trace(shared_data, shared_file):
     values = assert_limits(rec, kernel=name, max_time="1min", min_tensor_pct=row.tensor_pct / 2)
     assert values == pytest.approx({"time": row.total_ns, "tensor_pct": row.tensor_pct})
     assert "not reached" in failure(rec, kernel=name, min_tensor_pct=row.tensor_pct + 2)
+
+
+def test_work_on_an_unsampled_gpu_has_a_time_but_no_counters(rec):
+    kernels = rec.data.kernels.assign(device=[0, 1])
+    both = changed(rec, kernels=kernels, findings=(Finding("unsampled_device", "GPU 1."),))
+    assert assert_limits(both, max_time="1s")["time"] == 300_000
+    assert "cover only 66%" in failure(both, max_dram_read_bytes="1TB")
