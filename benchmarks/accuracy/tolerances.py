@@ -49,7 +49,7 @@ def _durations(results: list[Result]) -> pd.DataFrame:
                     "duration_ns" if is_long else OVERHEAD,
                     100 * off / duration if is_long else off / 1e3,
                     "differs" if differs else "agrees",
-                    "the replays differ in length" if differs else "",
+                    "more overhead than usual, or replays of unequal length" if differs else "",
                 )
             )
     table = pd.DataFrame(rows, columns=["launch", "metric", "error", "verdict", "reason"])

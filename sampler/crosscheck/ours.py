@@ -147,7 +147,8 @@ class Ours:
         idle = idle.reindex(self.kernels["device"])
         level, idle_ns = idle[[metric.name, "duration_ns"]].to_numpy(np.float64).T
         over_ns = idle_ns if metric.kind is Kind.AMOUNT else self.duration_ns
-        return np.nan_to_num(level * self._around_ns / np.where(over_ns > 0, over_ns, np.nan))
+        around: Floats = level * self._around_ns / np.where(over_ns > 0, over_ns, np.nan)
+        return np.nan_to_num(around)
 
     def _clock(self, name: str, samples_only: bool) -> Floats:
         sampled = self._read(name).value
