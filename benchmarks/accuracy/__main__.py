@@ -56,11 +56,15 @@ def _by_report(measured: Measurements) -> pd.DataFrame:
 
 def _outliers(errors: pd.DataFrame) -> list[str]:
     return [
-        f"{row.metric:<24}{row.error:+8.1f}  {row.report}, launch {row.launch}: {row.reason}"
+        f"{row.metric:<24}{_signed(row.error):>12}  {row.report}, launch {row.launch}: {row.reason}"
         for row in errors[errors["verdict"] == "differs"]
         .sort_values("metric", kind="stable")
         .itertuples()
     ]
+
+
+def _signed(error: float) -> str:
+    return "under floor" if pd.isna(error) else f"{error:+.1f}"
 
 
 def _worst(errors: pd.Series[float], spec: str) -> str:
