@@ -103,3 +103,26 @@ def test_slow_evaluation_takes_its_time(bare):
 )
 def test_a_library_can_be_absent(bare, fault, probe):
     assert [bare(f"result = {probe}", faults=f).result for f in ([], [fault])] == [True, False]
+
+
+def test_h100_costs_take_time_and_memory(bare):
+    code = """
+        Gpu()
+        def resident():
+            return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        def ms(step, **options):
+            start = time.monotonic()
+            step(**options)
+            return 1e3 * (time.monotonic() - start)
+        s, before = Sampler(), resident()
+        times = [ms(s.enable), ms(s.configure, buffer=64 << 20)]
+        grown = resident() - before
+        s.image = c.create_string_buffer(s.image_size(2000))
+        times += [ms(step) for step in (s.reset_image, s.start, s.stop)]
+        s.reset_image = lambda: None
+        result = grown, [*times, ms(s.decode), ms(s.disable)]
+    """
+    grown, times = bare(code, faults="h100-costs").result
+    least = [75, 38, 15, 0.55, 1.7, 1, 39]
+    assert [min(pair) for pair in zip(times, least, strict=True)] == least
+    assert grown > 60 << 20 > bare(code).result[0]

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <map>
 
+#include "cupti/costs.h"
 #include "cupti/counters.h"
 #include "cupti/host.h"
 #include "cupti/image.h"
@@ -9,8 +10,6 @@
 
 namespace sim::cupti {
 namespace {
-
-constexpr Time evaluation_cost = 20 * microsecond;
 
 const Counter& counter_named(CUpti_Profiler_Host_Object* host, const Chip& chip,
                              const std::string& name) {
@@ -53,7 +52,7 @@ extern "C" CUptiResult cuptiProfilerHostEvaluateToGpuValues(
                                      : counter.evaluate(sample);
     }
     pay(on(Switch::slow_evaluation) ? value(Switch::slow_evaluation) * microsecond
-                                    : evaluation_cost);
+                                    : cost::evaluation);
   });
 }
 

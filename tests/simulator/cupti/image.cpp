@@ -15,7 +15,7 @@ std::string counter_key(const std::string& metric) {
 }  // namespace
 
 size_t Image::size_for(size_t samples, size_t metrics) {
-  return header_bytes + samples * (15800 + 128 * metrics);
+  return header_bytes + samples * (15805 + 948 * metrics);
 }
 
 void Image::initialize(uint8_t* memory, size_t bytes, const Chip& chip, size_t samples,
@@ -25,7 +25,7 @@ void Image::initialize(uint8_t* memory, size_t bytes, const Chip& chip, size_t s
   require(sizeof(Header) + names.size() < header_bytes, CUPTI_ERROR_INVALID_PARAMETER);
   Header header{image_magic, bytes, samples, 0, 0, {}};
   std::strcpy(header.chip, chip.name);
-  std::memset(memory, 0, bytes);  // as costly as the real one, and touches as many pages
+  std::memset(memory, 0, bytes);  // touches as many pages as the real one
   std::memcpy(memory, &header, sizeof header);
   std::memcpy(memory + sizeof header, names.data(), names.size());
 }

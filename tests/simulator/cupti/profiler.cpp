@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "cupti/costs.h"
 #include "cupti/host.h"
 #include "gpu/truth.h"
 
@@ -76,6 +77,7 @@ CUptiResult cuptiProfilerInitialize(CUpti_Profiler_Initialize_Params* params) {
     attach_to_process();
     if (on(Switch::initialize_disables_tracing)) disable_all_kinds();
     refuse_at(Site::initialize);
+    if (!profiler_initialized) cost::pay(cost::initialize);
     profiler_initialized = true;
     profiler_deinitialized = false;
   });
@@ -130,6 +132,7 @@ CUptiResult cuptiPmSamplingGetCounterAvailability(
       require(params->counterAvailabilityImageSize >= content.size(),
               CUPTI_ERROR_INVALID_PARAMETER);
       std::memcpy(image, content.data(), content.size());
+      cost::pay(cost::availability);
     }
     params->counterAvailabilityImageSize = content.size();
   });

@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "cupti/costs.h"
 #include "cupti/host.h"
 #include "cupti/image.h"
 #include "gpu/truth.h"
@@ -23,6 +24,7 @@ struct Session {
   std::vector<uint8_t> config_copy;
   std::vector<std::string> configured, requested;
   std::optional<Monitor> monitor;
+  std::vector<uint8_t> resident_buffer;  // only takes up memory, as the hardware buffer does
   size_t image_samples = 0;
 
   bool ever_started = false, reconfigured = false, stamps_lost = false;
@@ -104,6 +106,9 @@ void configure(Session& session, const CUpti_PmSampling_SetConfig_Params& params
   require(capacity > 0, CUPTI_ERROR_INVALID_PARAMETER);
   const Time interval = interval_of(params, chip);
 
+  const Time began = now();
+  if (on(Switch::h100_costs)) session.resident_buffer.assign(params.hardwareBufferSize, 1);
+  cost::pay(cost::configure(params.hardwareBufferSize), began);
   session.monitor.emplace(session.device(), interval, capacity, keep_latest);
   session.client_config = params.pConfig;
   session.config_copy.assign(params.pConfig, params.pConfig + params.configSize);
@@ -127,6 +132,7 @@ void decode(Session& session, CUpti_PmSampling_DecodeData_Params& params) {
   if (++session.decodes <= value(Switch::early_decode))
     throw Refusal{session.decodes % 2 ? CUPTI_ERROR_UNKNOWN : CUPTI_ERROR_NOT_READY};
 
+  const Time began = now();
   monitor.catch_up();
   if (!monitor.overflowed && strikes(session, Switch::overflow)) monitor.overflowed = true;
   params.decodeStopReason = CUPTI_PM_SAMPLING_DECODE_STOP_REASON_OTHER;
@@ -137,6 +143,7 @@ void decode(Session& session, CUpti_PmSampling_DecodeData_Params& params) {
   }
   require(!std::exchange(monitor.wrapped, false) || monitor.running(), CUPTI_ERROR_UNKNOWN);
 
+  const size_t held_before = image.header.completed;
   const size_t withheld =
       strikes(session, Switch::full_image) ? (monitor.buffer.size() + 1) / 2 : 0;
   for (; monitor.buffer.size() > withheld && !image.full(); monitor.buffer.pop_front()) {
@@ -145,6 +152,7 @@ void decode(Session& session, CUpti_PmSampling_DecodeData_Params& params) {
     image.append(sample);
   }
   image.commit(monitor.running());
+  cost::pay(cost::decode(image.header.completed - held_before), began);
   if (!monitor.buffer.empty()) {
     params.decodeStopReason = CUPTI_PM_SAMPLING_DECODE_STOP_REASON_COUNTER_DATA_FULL;
     session.stamps_lost = !on(Switch::full_image_resumes);
@@ -176,6 +184,7 @@ CUptiResult cuptiPmSamplingEnable(CUpti_PmSampling_Enable_Params* params) {
     require(chip.can_sample(), CUPTI_ERROR_NOT_SUPPORTED);
     std::lock_guard lock(session_mutex);
     require(!has_session(ordinal), CUPTI_ERROR_INVALID_OPERATION);
+    cost::pay(cost::enable);
     sessions()[last_handle += 16].ordinal = ordinal;
     sampling_orders[ordinal] =
         tracing_kernels() ? Sampling::enabled_after_tracing : Sampling::enabled_before_tracing;
@@ -188,7 +197,9 @@ CUptiResult cuptiPmSamplingDisable(CUpti_PmSampling_Disable_Params* params) {
   const CUptiResult result = WITH_SESSION(Disable, [&](Session& session) {
     sampling_orders[session.ordinal] = Sampling::off;
     log_event("sampling_disabled", session.ordinal);
+    const Time began = now(), price = cost::disable(session.resident_buffer.size());
     sessions().erase(uintptr_t(params->pPmSamplingObject));
+    cost::pay(price, began);
   });
   if (result == CUPTI_SUCCESS && on(Switch::disable_finalizes)) finalize();
   return result;
@@ -203,6 +214,7 @@ CUptiResult cuptiPmSamplingStart(CUpti_PmSampling_Start_Params* params) {
     Monitor& monitor = configured_monitor(session);
     require(!monitor.running(), CUPTI_ERROR_INVALID_OPERATION);
     refuse_at(Site::start);
+    cost::pay(cost::start);
     session.ever_started = true;
     session.decodes = 0;
     session.kernels_before_start = session.device().kernels_run;
@@ -215,8 +227,10 @@ CUptiResult cuptiPmSamplingStop(CUpti_PmSampling_Stop_Params* params) {
   return WITH_SESSION(Stop, [&](Session& session) {
     Monitor& monitor = configured_monitor(session);
     require(monitor.running(), CUPTI_ERROR_INVALID_OPERATION);
+    cost::pay(cost::until_stopped);
     monitor.stop();
     log_event("sampling_stopped", session.ordinal);
+    cost::pay(cost::after_stopped);
   });
 }
 
@@ -240,8 +254,10 @@ CUptiResult cuptiPmSamplingCounterDataImageInitialize(
       if (!session.monitor ||
           std::count(session.configured.begin(), session.configured.end(), name))
         collected.push_back(name);
+    const Time began = now();
     Image::initialize(&out(params->pCounterData), bytes, session.device().chip,
                       session.image_samples, collected);
+    cost::pay(cost::image(bytes), began);
   });
 }
 
