@@ -10,22 +10,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Load is the part of the thread's time that reading takes.
-constexpr double kComfortableLoad = 0.35;
-constexpr double kHeavyLoad = 0.8;
-constexpr size_t kSamplesToJudgeCost = 32;
+// Parts of the image's capacity.
+constexpr double kBacklogToCoarsen = 0.4;
+constexpr double kBacklogToStop = 0.75;
+constexpr double kBacklogOfBurst = 0.95;
+constexpr double kSpareRoom = 0.15;
+
 constexpr size_t kSamplesPerSlice = 8;
 constexpr int kMostQuickRebuilds = 3;
 constexpr uint64_t kCoarsestAdaptiveInterval = 1'000'000'000;
-
-// The next of 1, 2, 5, 10, 20, ...
-uint64_t round_up(double interval) {
-  for (uint64_t decade = 1;; decade *= 10) {
-    for (uint64_t step : {1, 2, 5}) {
-      if (step * decade >= interval) return step * decade;
-    }
-  }
-}
 
 bool is_pace_problem(const std::string& cause) {
   return cause == "overflow" || cause == "image_full" || cause == "backlog";
@@ -45,64 +38,62 @@ void PmChannel::start(size_t sharers) {
   sampling_ = next_is_first_ = true;
   read_from_image_ = 0;
   seen_at_rebuild_ = seen_;
-  last_success_ = Clock::now();
+  started_at_ = Clock::now();
+  pace_.begin(config_.interval, config_.cycle_trigger, session_->capacity(), sharers);
 }
 
-// A cycle counts as a nanosecond throughout: the SYS clock is near 1 GHz.
-Clock::duration PmChannel::fill_time() const {
-  return std::chrono::nanoseconds(session_->capacity() * config_.interval);
+void PmChannel::stop() {
+  pace_.note_stop();
+  session_->stop();
 }
-
-Clock::duration PmChannel::drain_period() const {
-  return std::clamp<Clock::duration>(fill_time() / 10, 100us, 50ms);
-}
-
-double PmChannel::load() const { return sample_cost_ns_ * sharers_ / config_.interval; }
 
 void PmChannel::drain(Harvest& out) {
   if (!is_sampling()) return;
-  size_t before = seen_;
-  std::string trouble = collect(out);
-  bool behind = seen_ - before > session_->capacity() / 4 && load() > kHeavyLoad;
-  if (trouble.empty() && ((behind && adaptive_) || !session_->is_running())) {
+  bool behind = pace_.falls_behind(adaptive_ ? kBacklogToCoarsen : kBacklogToStop);
+  if (behind && !adaptive_ && pace_.backlog() < kBacklogOfBurst) return;
+
+  std::string trouble = behind ? "" : collect(out);
+  if (trouble.empty() && (behind || !session_->is_running())) {
     trouble = stop_and_collect(out);
     if (trouble.empty()) trouble = "backlog";
   }
   if (!trouble.empty()) recover(trouble, out);
 }
 
+// Decoding appends, and clearing costs by the image's whole size, so it waits until it is needed.
+void PmChannel::make_room() {
+  double used = static_cast<double>(read_from_image_) / session_->capacity();
+  if (read_from_image_ == 0 || used + pace_.backlog() + kSpareRoom < 1) return;
+  Clock::time_point began = Clock::now();
+  session_->clear_image();
+  read_from_image_ = 0;
+  pace_.note_clear(Clock::now() - began);
+}
+
 // Reads what has arrived. Returns why the session cannot go on, if it cannot.
 std::string PmChannel::collect(Harvest& out) try {
-  Clock::time_point began = Clock::now();
+  make_room();
+  pace_.note_decode();
   Decoded decoded = session_->decode();
-  size_t count = decoded.samples - read_from_image_;
+  size_t first = read_from_image_;
   while (read_from_image_ < decoded.samples) {
     // A full image loses samples, so stop while what has piled up meanwhile still fits the next.
-    if (Clock::now() - began > fill_time() * 3 / 4) session_->stop();
+    if (pace_.backlog() > kBacklogToStop) stop();
     size_t end = std::min(read_from_image_ + kSamplesPerSlice, decoded.samples);
     keep_good(session_->read(read_from_image_, end), out);
     read_from_image_ = end;
   }
-  if (count >= kSamplesToJudgeCost) {
-    sample_cost_ns_ = (Clock::now() - began) / 1.0ns / count;
-  }
+  pace_.note_read(read_from_image_ - first);
 
   if (decoded.overflow || decoded.result == CUPTI_ERROR_OUT_OF_MEMORY) return "overflow";
   if (decoded.result != CUPTI_SUCCESS) {
     // Decoding can fail until the first record exists.
     auto patience = 100ms + 4 * std::chrono::nanoseconds(config_.interval);
-    if (next_is_first_ && Clock::now() - last_success_ < patience) return "";
+    if (next_is_first_ && Clock::now() - started_at_ < patience) return "";
     counters_.cupti().check("cuptiPmSamplingDecodeData", CUptiResult(decoded.result));
   }
-  if (decoded.stop_reason == CUPTI_PM_SAMPLING_DECODE_STOP_REASON_COUNTER_DATA_FULL) {
-    return "image_full";
-  }
-  last_success_ = Clock::now();
-  if (read_from_image_ > 0) {
-    session_->clear_image();
-    read_from_image_ = 0;
-  }
-  return "";
+  bool full = decoded.stop_reason == CUPTI_PM_SAMPLING_DECODE_STOP_REASON_COUNTER_DATA_FULL;
+  return full ? "image_full" : "";
 } catch (const std::exception& error) {
   return error.what();
 }
@@ -129,8 +120,8 @@ void PmChannel::recover(const std::string& cause, Harvest& out) {
   bool lasted = seen_ - seen_at_rebuild_ > 4 * session_->capacity();
   quick_rebuilds_ = lasted ? 1 : quick_rebuilds_ + 1;
   bool recurring = quick_rebuilds_ >= kMostQuickRebuilds;
-  bool too_fine = is_pace_problem(cause) && (load() > kHeavyLoad || recurring);
-  uint64_t lasting = round_up(config_.interval * std::max(2.0, load() / kComfortableLoad));
+  bool too_fine = is_pace_problem(cause) && (pace_.is_heavy() || recurring);
+  uint64_t lasting = pace_.lasting_interval();
 
   Interruption interruption{cause, last_stamp_, false, config_.interval};
   if (too_fine && adaptive_ && lasting <= kCoarsestAdaptiveInterval) {
@@ -145,7 +136,7 @@ void PmChannel::recover(const std::string& cause, Harvest& out) {
     if (interruption.stopped) {
       // Disabling waits for the end of the recording, since it can disturb tracing.
       sampling_ = false;
-      session_->stop();
+      stop();
     } else {
       rebuild();
     }
@@ -177,7 +168,7 @@ void PmChannel::rebuild() {
 
 std::string PmChannel::stop_and_collect(Harvest& out) {
   try {
-    session_->stop();
+    stop();
   } catch (const CuptiError& error) {
     return error.what();
   }

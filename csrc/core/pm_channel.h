@@ -1,15 +1,13 @@
 // Keeps one device's samples coming: drains its session, and rebuilds it when samples were lost.
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <string>
 
+#include "core/pace.h"
 #include "core/pm_session.h"
 
 namespace sampler {
-
-using Clock = std::chrono::steady_clock;
 
 struct Interruption {
   std::string cause;       // "overflow", "image_full", "backlog", or the failure of a call
@@ -36,7 +34,7 @@ class PmChannel {
 
   bool is_sampling() const { return session_ && sampling_; }
   size_t samples_seen() const { return seen_; }
-  Clock::duration drain_period() const;
+  Clock::duration drain_period() const { return pace_.drain_period(); }
 
  private:
   std::string collect(Harvest& out);
@@ -44,8 +42,8 @@ class PmChannel {
   void keep_good(const Samples& read, Harvest& out);
   void recover(const std::string& cause, Harvest& out);
   void rebuild();
-  double load() const;
-  Clock::duration fill_time() const;
+  void make_room();
+  void stop();
 
   CounterSet& counters_;
   SessionConfig config_;
@@ -59,9 +57,9 @@ class PmChannel {
   size_t seen_ = 0;
   size_t seen_at_rebuild_ = 0;
   int64_t last_stamp_ = 0;
-  double sample_cost_ns_ = 0;
+  Pace pace_;
   int quick_rebuilds_ = 0;
-  Clock::time_point last_success_;
+  Clock::time_point started_at_;
 };
 
 }  // namespace sampler

@@ -73,11 +73,11 @@ class PmSampler::Worker {
   }
 
   void drain() {
+    last_drain_ = Clock::now();
     for (Device& device : devices) {
       make_current(device.context);
       device.channel.drain(device.harvest);
     }
-    last_drain_ = Clock::now();
   }
 
   // No PM call takes a context, but other samplers have one current, and so may CUPTI expect.

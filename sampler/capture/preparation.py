@@ -18,7 +18,7 @@ T = TypeVar("T")
 # cycle is taken for a nanosecond. Every sample carries its own true start and end.
 _CYCLE_TRIGGERED = ("TU", "GA100")
 _FEWEST_CYCLES = 20_000
-_BACKLOG_NS = 500_000_000  # how long a stall the buffers should bridge, memory permitting
+_BACKLOG_NS = 300_000_000  # how long a stall the buffers should bridge, memory permitting
 _FEWEST_SAMPLES = 256
 _BUFFER_BYTES_PER_SAMPLE = 16 << 10
 

@@ -23,8 +23,9 @@ def overhead(device: int) -> Iterator[Check]:
         source, target = gpu.allocate(size), gpu.allocate(size)
 
         def long_kernels() -> None:
-            gpu.copy(target, source, size)
-            gpu.fma(20_000, 8 * gpu.sm_count)
+            for _ in range(4):
+                gpu.copy(target, source, size)
+                gpu.fma(20_000, 8 * gpu.sm_count)
 
         def launch_loop() -> None:
             for _ in range(_LAUNCHES):
@@ -40,7 +41,7 @@ def overhead(device: int) -> Iterator[Check]:
             "tracing alone": lambda: record([]),
             "1ms": lambda: record(interval="1ms"),
             "100us": lambda: record(interval="100us"),
-            "10us": lambda: record(interval="10us"),
+            "10us": lambda: record(interval="10us", memory_limit="512MiB"),
             "afterwards": contextlib.nullcontext,
         }
         for name, condition in conditions.items():

@@ -28,6 +28,7 @@ def test_a_streamed_recording_neither_drifts_nor_has_holes(gpu, tmp_path):
 
 
 def test_an_interval_that_is_too_fine_gives_a_burst(gpu):
+    gpu.spin(1)  # loading a kernel would outlast the burst
     with sampler.record(interval="2us") as rec:
         gpu.spin(500_000)
         time.sleep(1)
@@ -35,6 +36,22 @@ def test_an_interval_that_is_too_fine_gives_a_burst(gpu):
     print(rec)
     assert rec.kernels["coverage"].tolist() == [1, 0]
     assert "would have lasted" in " ".join(doubts(rec))
+
+
+def test_buffers_stay_within_the_memory_limit():
+    code = """
+import time, sampler
+def mib(field):
+    return int(open("/proc/self/status").read().split(field + ":")[1].split()[0]) / 1024
+sampler.record(interval="10ms")(time.sleep)(0)
+before = mib("VmRSS")
+for interval in ("auto", "10us"):
+    sampler.record(interval=interval)(time.sleep)(1)
+    print(mib("VmHWM") - before)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    print("peak MiB at each interval:", done.stdout.split())
+    assert max(map(float, done.stdout.split())) < 256
 
 
 def test_a_flood_of_launches_keeps_every_kernel(gpu):
