@@ -22,6 +22,7 @@ from sampler.recording import Recording
 KERNELS, EVENTS = "kernels", "cuda_events"
 
 _REPEAT = re.compile(r"(?:.*?/)?bench call (\d+)(?=/|$)", re.DOTALL)
+_KEPT = "^(device|start_ns|end_ns|(grid|block)_[xyz])$"
 _LAUNCH = re.compile(r"Launch(?!Host)|Memcpy|Memset")
 
 
@@ -70,7 +71,7 @@ class Batch:
             times = {f"{edge}_ns": spans[f"gpu_{edge}_ns"] for edge in ("start", "end")}
             return tables.KERNELS.frame({**times, "device": self._device, "repeat": spans.index})
         parts = [
-            table[["device", "start_ns", "end_ns"]].assign(
+            table.filter(regex=_KEPT).assign(
                 repeat=repeat_of(region_at_launch(table, data)),
                 kind=table["kind"].astype(object) if "kind" in table else None,
                 bytes=table["bytes"].astype(float) if "bytes" in table else 0.0,

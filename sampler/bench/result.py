@@ -79,7 +79,7 @@ class Benchmark:
 
     @property
     def sm_clock_hz(self) -> float:
-        """The median over the repeats: from the counters where sampled, else from NVML."""
+        """The median over the repeats: from the counters if it was sampled, else from NVML."""
         return tables.typical(self._repeats["sm_clock_hz"])
 
     @property

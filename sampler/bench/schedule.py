@@ -19,7 +19,7 @@ BATCH_NS = 50_000_000
 _INTERVALS_NS = (10_000, 20_000, 50_000, 100_000, 200_000, 500_000, 1_000_000)
 _SAMPLES_PER_KERNEL = 10
 _MINOR_SHARE = 0.05  # the shortest kernels, up to this part of the time, do not set the interval
-_BURST_SAMPLES = 2_500  # under half of what the default memory holds before any is read
+_BURST_SAMPLES = 1_500  # under half of what the default memory holds before any is read
 _REPEATS_PER_BURST = 4
 
 

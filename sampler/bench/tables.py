@@ -23,11 +23,15 @@ def typical(values: pd.Series[Any]) -> float:
 
 
 def repeats(batches: Sequence[Batch]) -> pd.DataFrame:
+    # NVML misses a clock that dips during a kernel, so its readings never mix with sampled ones.
+    clocks = (batch.counters.get("sm_clock_hz") for batch in batches)
+    is_clock_sampled = any(table is not None and table["value"].count() for table in clocks)
     parts = []
     for number, batch in enumerate(batches):
         counters, times = batch.counters, batch.times
         values = {name: table["value"] for name, table in counters.items()}
-        clock = values.pop("sm_clock_hz", times["sm_clock_hz"]).fillna(times["sm_clock_hz"])
+        sampled = values.pop("sm_clock_hz", np.nan)
+        clock = sampled if is_clock_sampled else times["sm_clock_hz"]
         grades = [table["grade"].to_numpy() for table in counters.values()]
         worst = np.max(_sampled(grades) or [np.full(len(times), NONE)], axis=0)
         part = times.assign(sm_clock_hz=clock, quality=quality_column(worst), **values)

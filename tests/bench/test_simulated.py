@@ -26,6 +26,7 @@ def seen(outcome):
         by_transfer=outcome.transfers.to_dict("index"),
         unavailable=outcome.unavailable,
         flagged=int(outcome.repeats["throttled"].sum()),
+        clocked=int(outcome.repeats["sm_clock_hz"].count()),
         sampled=outcome.counters["repeats"].to_dict(),
     )
 
@@ -108,6 +109,8 @@ def test_the_l2_hit_rate_rotates_with_the_other_metrics(counted):
     assert value(cold, "l2_hit_pct") < 5 < 90 < value(counted["warm"], "l2_hit_pct")
     assert 0 < cold["sampled"]["l2_hit_pct"] <= cold["repeats"] - cold["sampled"]["dram_pct"]
     assert cold["unavailable"] == {}
+    # The other batches have only NVML's clock, which can differ from that during a kernel.
+    assert cold["clocked"] <= cold["repeats"] - cold["sampled"]["l2_hit_pct"]
 
 
 def test_a_steady_kernel_converges_and_is_reported(counted):
