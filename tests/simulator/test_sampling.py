@@ -1,6 +1,7 @@
 """The stand-in for PM sampling: true values, refusals, faults and aborts."""
 
 import signal
+import textwrap
 
 import numpy as np
 import pytest
@@ -73,16 +74,87 @@ def test_every_chip_gives_the_truth_through_the_counters_that_sampler_plans(bare
         assert {name: values[name] for name in names} == expected, chip
 
 
-def test_junk_surrounds_the_samples(bare):
+@pytest.mark.parametrize(("cupti", "junk"), [("12.9", False), ("13.0", True)])
+def test_the_first_sample_is_junk_from_13_0_and_a_restart_spans_the_pause(bare, cupti, junk):
     code = """
         Gpu()
-        sampler = Sampler().arm()
+        began = time.time_ns()
+        sampler = Sampler(["gpu__time_duration.sum"]).arm()
         sampler.stop()
-        result = sampler.decode()
+        rows = sampler.decode()
+        time.sleep(0.02), sampler.start(), time.sleep(0.002), sampler.stop()
+        result = began, rows, sampler.decode()[0]
     """
-    first, second, *_, last = bare(code).result
-    assert first[0] == 0
-    assert last[0] == last[1] < second[0]
+    outcome = bare(code, cupti=cupti)
+    began, (first, *rest), resumed = outcome.result
+    assert began < first[0] < first[1] == rest[0][0]
+    assert (first[0] < outcome.events("sampling_enabled")[0]["time_ns"]) == junk
+    assert first[2] > 1e18 if junk else first[2] == first[1] - first[0]
+    assert {end - start for start, end, _ in rest} <= {200_000, 200_032}
+    assert resumed[0] == rest[-1][1]
+    assert resumed[1] - resumed[0] > 20e6
+
+
+def test_decoding_appends_and_gives_the_stop_reason(bare):
+    code = """
+        Gpu()
+        s, result = Sampler().arm(), {}
+        s.reset_image = lambda: None
+        before, result["running"] = s.decode(), s.stop_reason
+        time.sleep(0.002), s.stop()
+        after, result["stopped"] = s.decode(), s.stop_reason
+        result["appended"] = len(after) > len(before) and after[1] == before[1]
+        s.disable()
+        s = Sampler().arm(interval=60_000 * MS)
+        result["none due"] = s.decode(), s.stop_reason
+        s.disable()
+        s.arm(samples=1, interval=60_000 * MS)
+        switch("tail-sample"), s.stop()
+        result["filled exactly"] = len(s.decode()), s.stop_reason
+    """
+    assert bare(code).result == {
+        "running": 0,
+        "stopped": 2,
+        "appended": True,
+        "none due": [[], 2],
+        "filled exactly": [1, 0],
+    }
+
+
+def test_tracing_adds_instructions_and_the_sms_stop_before_the_end_stamp(bare):
+    code = """
+        gpu, result = Gpu(), []
+        for trace in (lambda: None, Tracer):
+            tracer = trace()
+            s = Sampler(["sm__inst_executed.sum", "sm__cycles_active" + PERCENT]).arm()
+            gpu.launch("sampler_spin", 10_000), gpu.synchronize()
+            rows = s.finish()
+            active_ns = sum((end - start) * active / 100 for start, end, _, active in rows)
+            result.append([sum(row[2] for row in rows), active_ns])
+        gpu.launch("sampler_empty")
+    """
+    outcome = bare(code)
+    plain, traced, empty = outcome.launches
+    own = plain["instructions"]
+    assert traced["instructions"] == own
+    expected = [[own, 9300], [own + 8 * traced["warps_launched"], 9300]]
+    assert outcome.result == [pytest.approx(pair, abs=1) for pair in expected]
+    assert (traced["duration_ns"], empty["duration_ns"]) == (10_000, 832)
+
+
+def test_the_driver_is_as_new_as_cupti_unless_it_is_older(bare):
+    code = """
+        Gpu()
+        print(ok(cu.cuDriverGetVersion()), flush=True)
+        sampler = Sampler()
+        sampler.availability(), sampler.enable()
+    """
+    assert bare(code, cupti="12.8").stdout == "12080\n"
+    assert bare(code, cupti="13.5").stdout == "13050\n"
+    assert bare(code, cupti="13.1", faults="older-driver").stdout == "13000\n"
+    outcome = bare(code, cupti="13.2", faults="older-driver", check=False)
+    assert outcome.returncode == -signal.SIGABRT
+    assert "rule violated: cupti-newer-than-driver" in outcome.stderr
 
 
 def test_calls_out_of_order_and_wrong_sizes_are_refused(bare):
@@ -185,7 +257,8 @@ def test_counters_are_refused_where_the_fault_says(bare):
                 if hasattr(sampler, "handle"):
                     sampler.disable()
         result = {}
-        for fault in "denied denied=initialize denied=enable busy=start busy-once vgpu".split():
+        faults = "denied denied=initialize denied=enable busy busy=start busy-once vgpu"
+        for fault in faults.split():
             switch(fault)
             result[fault] = [attempt(), attempt()]
             switch(fault.split("=")[0] + "=0")
@@ -195,7 +268,8 @@ def test_counters_are_refused_where_the_fault_says(bare):
         "denied=initialize": 2 * [["cuptiProfilerInitialize", 999]],
         "denied=enable": 2 * [["cuptiPmSamplingEnable", 35]],
         "busy=start": 2 * [["cuptiPmSamplingStart", 26]],
-        "busy-once": [["cuptiPmSamplingEnable", 26], None],
+        "busy-once": [["cuptiPmSamplingGetCounterAvailability", 26], None],
+        "busy": 2 * [["cuptiPmSamplingGetCounterAvailability", 26]],
         "vgpu": 2 * [["cuptiPmSamplingGetCounterAvailability", 33]],
     }
 
@@ -217,19 +291,27 @@ def test_overflow_lasts_until_the_session_is_rebuilt(bare, faults, buffer):
 
 
 @pytest.mark.parametrize(
-    ("faults", "samples", "lost"),
-    [([], 5, True), (["full-image"], 4000, True), (["full-image-resumes"], 5, False)],
+    ("faults", "samples", "sequel"),
+    [
+        ([], 5, "gap"),
+        (["full-image"], 4000, "gap"),
+        (["full-image-zero-stamps"], 5, "zero"),
+        (["full-image-resumes"], 5, "whole"),
+    ],
 )
-def test_a_full_image_loses_the_stamps(bare, faults, samples, lost):
+def test_a_full_image_loses_the_backlog(bare, faults, samples, sequel):
     code = f"""
         gpu, sampler = Gpu(), Sampler()
         sampler.arm({samples})
         gpu.launch("sampler_spin", 5 * MS)
         gpu.synchronize()
-        sampler.decode()
-        result = sampler.stop_reason, {{row[1] == 0 for row in sampler.decode()}} == {{{lost}}}
+        end, reason = sampler.decode()[-1][1], sampler.stop_reason
+        time.sleep(0.001)
+        start = sampler.decode()[0][0]
+        result = reason, {{"gap": start > end + MS, "zero": start == 0, "whole": start == end}}
     """
-    assert bare(code, faults=faults).result == [1, True]
+    reason, sequels = bare(code, faults=faults).result
+    assert (reason, [name for name in sequels if sequels[name]]) == (1, [sequel])
 
 
 def test_clock_faults_move_the_stamps(bare):
@@ -262,14 +344,47 @@ MISUSES = {
     "flush-in-buffer-callback": "t = Tracer([DRIVER], 4096, lambda: t.flush()); Gpu(); t.flush()",
     "pm-calls-from-two-threads": "threading.Thread(target=s.arm().stop).start()",
     "serializing-kind": "cupti.cuptiActivityEnable(3)",
+    "freed-availability-image": """
+        image = s.availability()
+        chip = c.create_string_buffer(b"GH100")
+        host = call("cuptiProfilerHostInitialize", "iPPP", 1, chip, image)[3]
+        image[0] = 0
+        call("cuptiProfilerHostConfigAddMetrics", "PPN", host, s.names, 1)
+    """,
+    "misaligned-buffer": "lend(0x1004)",
+    "refused-buffer": "lend(0)",
 }
+MISUSE_HARNESS = """
+def lend(address):
+    Tracer._lend = lambda self, where, *sizes: where.__setitem__(0, address)
+    tracer = Tracer()
+    gpu.launch("sampler_empty"), gpu.synchronize(), tracer.flush()
+
+gpu, s = Gpu(), Sampler()
+"""
 
 
 @pytest.mark.parametrize("rule", MISUSES)
 def test_misuse_aborts_with_the_rule(bare, rule):
-    outcome = bare(f"Gpu(); s = Sampler(); {MISUSES[rule]}", faults="one-pm-thread", check=False)
+    code = MISUSE_HARNESS + textwrap.dedent(MISUSES[rule])
+    outcome = bare(code, cupti="12.8", faults="one-pm-thread", check=False)
     assert outcome.returncode == -signal.SIGABRT
     assert f"rule violated: {rule}" in outcome.stderr
+
+
+def test_decoding_after_the_exit_handlers_aborts(bare):
+    code = """
+        params = c.create_string_buffer(64)
+        # Handlers run in reverse, so this one comes after CUPTI's.
+        getattr(cupti, "__cxa_atexit")(cupti.cuptiPmSamplingDecodeData, params, None)
+        Gpu()
+        s = Sampler().arm()
+        struct.pack_into("NPPPN", params, 0, 45, 0, s.handle, c.addressof(s.image), len(s.image))
+        cupti.exit(0)
+    """
+    outcome = bare(code, check=False)
+    assert outcome.returncode == -signal.SIGABRT
+    assert "rule violated: decode-during-exit" in outcome.stderr
 
 
 def test_a_forked_child_must_stay_out(bare):

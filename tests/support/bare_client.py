@@ -110,6 +110,7 @@ class Sampler:
         size = call("cuptiPmSamplingGetCounterAvailability", "NNP", self.device)[1]
         image = c.create_string_buffer(size)
         call("cuptiPmSamplingGetCounterAvailability", "NNP", self.device, size, image)
+        return image
 
     def enable(self):
         self.handle = call("cuptiPmSamplingEnable", "NP", self.device)[1]
@@ -166,7 +167,7 @@ class Sampler:
         self.stop()
         rows = self.decode()
         self.disable()
-        return [row for row in rows if 0 < row[0] < row[1]]
+        return [row for row in rows[1:] if 0 < row[0] < row[1]]
 
 
 class Tracer:

@@ -114,7 +114,10 @@ CUresult cuInit(unsigned int flags) {
 CUresult cuDriverGetVersion(int* version) {
   if (!version) return CUDA_ERROR_INVALID_VALUE;
   if (on(Switch::stub_driver)) return CUDA_ERROR_STUB_LIBRARY;
-  *version = on(Switch::old_driver) ? 12040 : 13000 + 10 * std::max(0, cupti_release() - 1300);
+  const int release = on(Switch::old_driver)     ? 1204
+                      : on(Switch::older_driver) ? 1300
+                                                 : cupti_release();
+  *version = release / 100 * 1000 + release % 100 * 10;
   call(DRIVER_CALL(cuDriverGetVersion), [](Call&) {});  // traced, but needs no cuInit
   return CUDA_SUCCESS;
 }

@@ -84,6 +84,7 @@ void trace(const ApiCall& call) {
 
 void start_tracer() {
   require(!on(Switch::stub_driver) && !on(Switch::old_driver), CUPTI_ERROR_NOT_INITIALIZED);
+  refuse_under_ncu();
   attach_to_process();
   tracer = trace;
 }
@@ -98,6 +99,7 @@ void set_kind(CUpti_ActivityKind kind, bool enabled) {
     for (auto& setting : settings_of(kind)) setting.store(0, std::memory_order_relaxed);
   const bool changed = enabled_kinds[kind].exchange(enabled) != enabled;
   if (!changed || kind != CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) return;
+  kernels_traced = enabled;
   kernels_since_enable = 0;
   log_event(enabled ? "tracing_enabled" : "tracing_disabled", -1);
 }
@@ -121,10 +123,9 @@ size_t check_attribute(CUpti_ActivityAttribute attribute, size_t* size, void* va
 
 }  // namespace
 
-bool tracing_kernels() { return enabled_kinds[CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL]; }
-
 void disable_all_kinds() {
   for (auto& enabled : enabled_kinds) enabled = false;
+  kernels_traced = false;
 }
 
 void finalize_activity() {
@@ -207,13 +208,17 @@ CUptiResult cuptiActivityGetAttribute(CUpti_ActivityAttribute attribute, size_t*
 
 CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) {
   return entry(__func__, [&] {
+    refuse_under_ncu();
     require(type < CUPTI_ACTIVITY_THREAD_ID_TYPE_SIZE, CUPTI_ERROR_NOT_SUPPORTED);
     thread_id_type = type;
   });
 }
 
 CUptiResult cuptiGetThreadIdType(CUpti_ActivityThreadIdType* type) {
-  return entry(__func__, [&] { out(type) = thread_id_type; });
+  return entry(__func__, [&] {
+    refuse_under_ncu();
+    out(type) = thread_id_type;
+  });
 }
 
 }  // extern "C"

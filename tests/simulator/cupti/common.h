@@ -57,12 +57,12 @@ void forget_timestamp_callback();
 
 // activity.cpp
 bool in_buffer_callback();
-bool tracing_kernels();
 void disable_all_kinds();
 void finalize_activity();
 
 // profiler.cpp
 Device& profiled_device(size_t index);
+Time first_initialized_at();
 void refuse_at(Site site);
 void finalize();
 
@@ -73,5 +73,6 @@ bool has_session(int ordinal);
 
 // subscribers.cpp
 void drop_subscriber();
+void refuse_under_ncu();
 
 }  // namespace sim::cupti

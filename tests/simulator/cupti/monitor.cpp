@@ -9,7 +9,10 @@ namespace sim::cupti {
 namespace {
 
 constexpr Time timer_step = 32;
-constexpr int samples_per_merge = 200;
+
+bool has_reported_first_sample() {
+  return on(Switch::zero_first_sample) || on(Switch::foreign_first_sample);
+}
 
 // Counters move in whole steps, and what is left over shows in a later sample.
 double count_in_steps(double amount, double step, double& remainder) {
@@ -42,7 +45,9 @@ Monitor::Monitor(Device& device, Time interval, size_t capacity, bool keep_lates
 Monitor::~Monitor() { device_.keep_history(0, 0); }
 
 void Monitor::start() {
-  running_ = first_ = true;
+  running_ = true;
+  first_ = last_end_stamp_ == 0 || has_reported_first_sample();
+  if (!first_) merge_from_ = merge_from_.value_or(last_end_stamp_);
   device_.keep_history(now(), 4 * (capacity_ + 2) * interval_);
   started_at_ = now();
   next_ = {started_at_, started_at_ + next_length()};
@@ -52,7 +57,7 @@ void Monitor::start() {
 void Monitor::stop() {
   catch_up();
   if (on(Switch::tail_sample) && !replay()) store(measure({next_.start, now()}));
-  store(frame({started_at_, started_at_}));
+  if (on(Switch::empty_last_sample)) store(frame({started_at_, started_at_}));
   running_ = false;
   device_.keep_history(0, 0);
 }
@@ -63,7 +68,8 @@ Time Monitor::next_length() {
   if (on(Switch::stretched_samples))
     length *= value(Switch::stretched_samples) * (0.9 + random_() % 200 / 1000.0);
   if (!device_.chip.has_time_trigger()) length *= 0.99 + random_() % 200 / 10000.0;
-  if (random_() % samples_per_merge == 0) length *= 2;
+  const unsigned per_merge = value(Switch::merged_samples);
+  if (per_merge && random_() % per_merge == 0) length *= 2;
   return (Time(length) / timer_step + random_() % 2) * timer_step;
 }
 
@@ -117,6 +123,10 @@ void Monitor::catch_up() {
   const Time beyond_saving = present - 3 * (capacity_ + 2) * interval_;
   if (next_.end < beyond_saving) {
     (keep_latest_ ? wrapped : overflowed) = true;
+    if (keep_latest_) {
+      store(measure(next_));
+      drop_backlog();
+    }
     next_ = {beyond_saving, beyond_saving + next_length()};
   }
   for (; next_.end <= present && !overflowed; next_ = {next_.end, next_.end + next_length()})
@@ -124,18 +134,48 @@ void Monitor::catch_up() {
   device_.keep_history(next_.start, 4 * (capacity_ + 2) * interval_);
 }
 
-void Monitor::store(Sample sample) {
-  if (std::exchange(first_, false)) {
+void Monitor::spoil_first(Sample& sample) const {
+  if (has_reported_first_sample()) {
     sample.start_stamp = on(Switch::foreign_first_sample) ? 74'000'000'000'000 : 0;
     sample.amounts[blocks_launched] = sample.stepped_blocks = 392 * 1024;
     sample.amounts[dram_read_bytes] = 1e12;
     sample.amounts[instructions] = NAN;
+  } else if (cupti_release() >= 1300) {
+    // Its stamps look right, but its duration counts from the epoch, and every rate with it.
+    const double shrink = sample.ns / started_at_;
+    sample.start_stamp = stamp(first_initialized_at());
+    sample.ns = started_at_;
+    sample.sm_hz *= shrink;
+    sample.dram_hz *= shrink;
+    sample.amounts[dram_write_bytes] += 14e6;
   }
+}
+
+// A whole lap of the ring is lost at once, and the next sample starts where the lap did.
+void Monitor::drop_backlog() {
+  if (buffer.empty()) return;
+  if (on(Switch::keep_latest_gap)) return buffer.pop_front();
+  merge_from_ = buffer.front().start_stamp;
+  buffer.clear();
+}
+
+void Monitor::store(Sample sample) {
   if (buffer.size() >= capacity_) {
     (keep_latest_ ? wrapped : overflowed) = true;
     if (!keep_latest_) return;
-    buffer.pop_front();
+    drop_backlog();
   }
+  if (const auto from = std::exchange(merge_from_, std::nullopt); from && sample.ns > 0) {
+    // It is longer, and has counted no more.
+    const double longer = 1.0 * (sample.end_stamp - *from) /
+                          std::max<uint64_t>(1, sample.end_stamp - sample.start_stamp);
+    sample.ns = std::round(sample.ns * longer);
+    sample.sm_hz /= longer;
+    sample.dram_hz /= longer;
+    sample.start_stamp = *from;
+  }
+  if (std::exchange(first_, false)) spoil_first(sample);
+  last_end_stamp_ = std::max(last_end_stamp_, sample.end_stamp);
   buffer.push_back(sample);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <random>
 
 #include "cupti/common.h"
@@ -26,7 +27,7 @@ class Monitor {
   void catch_up();  // takes the samples that have ended by now
 
   bool running() const { return running_; }
-  Time interval() const { return interval_; }
+  Time next_due() const { return next_.end; }
 
   std::deque<Sample> buffer;
   bool overflowed = false;  // under KEEP_OLDEST; for good
@@ -37,6 +38,8 @@ class Monitor {
   Sample frame(Span span) const;
   Sample measure(Span span);
   bool take_replayed(Time present);
+  void spoil_first(Sample& sample) const;
+  void drop_backlog();
   void store(Sample sample);
 
   Device& device_;
@@ -46,6 +49,8 @@ class Monitor {
   bool running_ = false, first_ = false;
   Time started_at_ = 0;
   Span next_;
+  uint64_t last_end_stamp_ = 0;
+  std::optional<uint64_t> merge_from_;  // the start stamp of the next sample, if it is early
   size_t replay_row_ = 0;
   Amounts remainders_{};
   double block_remainder_ = 0;

@@ -13,9 +13,9 @@ namespace {
 
 std::atomic<bool> profiler_initialized{false}, profiler_deinitialized{false};
 
-bool refused_here(Switch fault, Site site, std::initializer_list<Site> usual_sites) {
+bool refused_here(Switch fault, Site site) {
   const Site chosen = Site(value(fault));
-  if (chosen == Site::usual) return std::count(usual_sites.begin(), usual_sites.end(), site);
+  if (chosen == Site::usual) return site >= Site::availability && site <= Site::enable;
   return chosen == site || (chosen == Site::availability && site == Site::availability_data);
 }
 
@@ -43,13 +43,17 @@ Device& profiled_device(size_t index) {
   return *visible_devices()[index];
 }
 
+Time first_initialized_at() {
+  static const Time time = now();
+  return time;
+}
+
 void refuse_at(Site site) {
-  if (refused_here(Switch::denied, site,
-                   {Site::availability, Site::availability_data, Site::enable}))
+  if (refused_here(Switch::denied, site))
     throw Refusal{site == Site::initialize ? CUPTI_ERROR_UNKNOWN
                                            : CUPTI_ERROR_INSUFFICIENT_PRIVILEGES};
-  require(!refused_here(Switch::busy, site, {Site::enable}), CUPTI_ERROR_HARDWARE_BUSY);
-  if (refused_here(Switch::busy_once, site, {Site::enable})) {
+  require(!refused_here(Switch::busy, site), CUPTI_ERROR_HARDWARE_BUSY);
+  if (refused_here(Switch::busy_once, site)) {
     set(Switch::busy_once, 0);
     throw Refusal{CUPTI_ERROR_HARDWARE_BUSY};
   }
@@ -74,7 +78,9 @@ CUptiResult cuptiProfilerInitialize(CUpti_Profiler_Initialize_Params* params) {
     require(!on(Switch::old_driver) && !on(Switch::stub_driver), CUPTI_ERROR_NOT_INITIALIZED);
     for (const char* name : {"libnvperf_host.so", "libnvperf_target.so"})
       require(loads_by_bare_name(name), CUPTI_ERROR_NOT_INITIALIZED);
+    refuse_under_ncu();
     attach_to_process();
+    first_initialized_at();
     if (on(Switch::initialize_disables_tracing)) disable_all_kinds();
     refuse_at(Site::initialize);
     if (!profiler_initialized) cost::pay(cost::initialize);

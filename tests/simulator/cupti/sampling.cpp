@@ -12,7 +12,7 @@
 namespace sim::cupti {
 namespace {
 
-constexpr double sys_clock_ghz = 1.215;
+constexpr double idle_sys_clock_ghz = 0.84;
 constexpr uint64_t shortest_interval_ns = 1000, shortest_interval_cycles = 20000;
 
 struct Session {
@@ -81,7 +81,8 @@ Time interval_of(const CUpti_PmSampling_SetConfig_Params& params, const Chip& ch
   if (params.triggerMode == CUPTI_PM_SAMPLING_TRIGGER_MODE_GPU_SYSCLK_INTERVAL) {
     const uint64_t least = chip.has_time_trigger() ? 2000 : shortest_interval_cycles;
     require(params.samplingInterval >= least, CUPTI_ERROR_INVALID_PARAMETER);
-    return params.samplingInterval / sys_clock_ghz;
+    return params.samplingInterval /
+           (on(Switch::sys_clock) ? value(Switch::sys_clock) : idle_sys_clock_ghz);
   }
   require(params.triggerMode == CUPTI_PM_SAMPLING_TRIGGER_MODE_GPU_TIME_INTERVAL &&
               params.samplingInterval >= shortest_interval_ns,
@@ -141,7 +142,6 @@ void decode(Session& session, CUpti_PmSampling_DecodeData_Params& params) {
     log_event("overflow", session.ordinal);
     throw Refusal{params.overflow ? CUPTI_ERROR_OUT_OF_MEMORY : CUPTI_ERROR_UNKNOWN};
   }
-  require(!std::exchange(monitor.wrapped, false) || monitor.running(), CUPTI_ERROR_UNKNOWN);
 
   const size_t held_before = image.header.completed;
   const size_t withheld =
@@ -152,14 +152,21 @@ void decode(Session& session, CUpti_PmSampling_DecodeData_Params& params) {
     image.append(sample);
   }
   image.commit(monitor.running());
-  cost::pay(cost::decode(image.header.completed - held_before), began);
+  const Time price = cost::decode(image.header.completed - held_before);
+  cost::pay(price, began);
   if (!monitor.buffer.empty()) {
     params.decodeStopReason = CUPTI_PM_SAMPLING_DECODE_STOP_REASON_COUNTER_DATA_FULL;
-    session.stamps_lost = !on(Switch::full_image_resumes);
+    session.stamps_lost = on(Switch::full_image_zero_stamps);
+    if (!session.stamps_lost && !on(Switch::full_image_resumes)) monitor.buffer.clear();
     log_event("full_image", session.ordinal);
-  } else if (!on(Switch::stop_reason_other)) {
-    params.decodeStopReason = CUPTI_PM_SAMPLING_DECODE_STOP_REASON_END_OF_RECORDS;
+    monitor.wrapped = false;
+    return;
   }
+  require(!std::exchange(monitor.wrapped, false) || monitor.running(), CUPTI_ERROR_UNKNOWN);
+  // The records have ended only if no other arrives in the time that the real call takes.
+  const bool ended = !image.full() && (!monitor.running() || monitor.next_due() > began + price);
+  if (on(Switch::stop_reason_end) || (ended && !on(Switch::stop_reason_other)))
+    params.decodeStopReason = CUPTI_PM_SAMPLING_DECODE_STOP_REASON_END_OF_RECORDS;
 }
 
 }  // namespace
@@ -181,13 +188,15 @@ CUptiResult cuptiPmSamplingEnable(CUpti_PmSampling_Enable_Params* params) {
     const int ordinal = params->deviceIndex;
     check_context();
     refuse_at(Site::enable);
+    if (on(Switch::older_driver) && cupti_release() >= 1302)
+      violation("cupti-newer-than-driver", "CUPTI from 13.2 on crashes on a 13.0 driver");
     require(chip.can_sample(), CUPTI_ERROR_NOT_SUPPORTED);
     std::lock_guard lock(session_mutex);
     require(!has_session(ordinal), CUPTI_ERROR_INVALID_OPERATION);
     cost::pay(cost::enable);
     sessions()[last_handle += 16].ordinal = ordinal;
     sampling_orders[ordinal] =
-        tracing_kernels() ? Sampling::enabled_after_tracing : Sampling::enabled_before_tracing;
+        kernels_traced ? Sampling::enabled_after_tracing : Sampling::enabled_before_tracing;
     params->pPmSamplingObject = reinterpret_cast<CUpti_PmSampling_Object*>(last_handle);
     log_event("sampling_enabled", ordinal);
   });

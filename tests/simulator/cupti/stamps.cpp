@@ -50,9 +50,11 @@ uint64_t default_stamp(Time time) {
 uint64_t stamp(Time time) {
   std::lock_guard lock(clock_mutex);
   if (callback_clock.anchor.time) return callback_clock.at(time);
-  if (!on(Switch::tick_clock)) return default_stamp(time);
+  const double ghz =
+      value(on(Switch::tick_clock) ? Switch::tick_clock : Switch::after_torch_profiler);
+  if (ghz == 0) return default_stamp(time);
   static const Anchor first_use{now(), 75'000'000'000'000};
-  return ClientClock{first_use, value(Switch::tick_clock)}.at(time);
+  return ClientClock{first_use, ghz}.at(time);
 }
 
 void forget_timestamp_callback() {

@@ -7,26 +7,38 @@
 namespace sim::cupti {
 namespace {
 
+constexpr const char* unnamed = "CUPTI for <not provided>";
+
 std::mutex subscriber_mutex;
 uintptr_t subscriber = 0, last_subscriber = 0x5000;
 char subscriber_name[CUPTI_SUBSCRIBER_NAME_MAX_LEN];
 
+const char* holder() {
+  if (subscriber) return subscriber_name;
+  if (on(Switch::under_ncu)) return "Nsight Compute";
+  if (on(Switch::after_torch_profiler)) return unnamed;
+  return on(Switch::subscriber_taken) ? "Nsight Systems" : nullptr;
+}
+
 void subscribe(CUpti_SubscriberHandle* handle, const CUpti_SubscriberParams& params) {
   std::lock_guard lock(subscriber_mutex);
-  if (subscriber || on(Switch::subscriber_taken)) {
+  if (const char* name = holder()) {
     if (params.oldSubscriberName)
-      std::snprintf(params.oldSubscriberName, params.oldSubscriberSize, "%s",
-                    subscriber ? subscriber_name : "Nsight Systems");
+      std::snprintf(params.oldSubscriberName, params.oldSubscriberSize, "%s", name);
     throw Refusal{CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED};
   }
   out(handle) = CUpti_SubscriberHandle(last_subscriber += 16);
   subscriber = last_subscriber;
   std::snprintf(subscriber_name, sizeof subscriber_name, "%s",
-                params.subscriberName ? params.subscriberName : "");
+                params.subscriberName ? params.subscriberName : unnamed);
   log_event("subscribe", -1);
 }
 
 }  // namespace
+
+void refuse_under_ncu() {
+  require(!on(Switch::under_ncu), CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED);
+}
 
 void drop_subscriber() {
   std::lock_guard lock(subscriber_mutex);

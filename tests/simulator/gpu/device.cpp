@@ -11,7 +11,7 @@ namespace {
 
 constexpr Time launch_latency = 4 * microsecond;
 constexpr Time first_wave_ns = 400;
-constexpr double idle_dram_part = 0.003;
+constexpr double idle_dram_part = 0.003, quiet_dram_part = 2e-6;
 
 double dram_bytes(const Amounts& amounts) {
   return amounts[dram_read_bytes] + amounts[dram_write_bytes];
@@ -89,7 +89,7 @@ void Device::add(Span span, Quantity quantity, double amount) {
 
 Span Device::run(const Work& work, Time not_before) {
   const Amounts peaks = peaks_per_ns(chip, sm_hz());
-  const double ns = std::max(1.0, std::round(work.ns));
+  const double ns = std::max(1.0, std::round(work.ns - work.tail_ns));
   Amounts wanted;
   for (int q = 0; q < quantity_count; ++q) wanted[q] = work.amounts[q] / ns;
   wanted[blocks_launched] = wanted[warps_launched] = 0;
@@ -120,7 +120,8 @@ Span Device::run(const Work& work, Time not_before) {
     add({start, std::min(span.end, start + first_wave_ns)}, launched, amount * work.first_wave);
     add(span, launched, amount * (1 - work.first_wave));
   }
-  return span;
+  if (work.tracing_instructions > 0) add(span, instructions, work.tracing_instructions);
+  return {span.start, span.end + Time(work.tail_ns)};
 }
 
 Amounts Device::measure(Span span) {
@@ -141,7 +142,8 @@ Amounts Device::measure(Span span) {
       from = to;
     }
   }
-  const double idle_bytes = idle_dram_part * peaks[dram_read_bytes] * length;
+  const double idle_bytes =
+      (on(Switch::quiet_dram) ? quiet_dram_part : idle_dram_part) * peaks[dram_read_bytes] * length;
   total[dram_read_bytes] += idle_bytes * 2 / 3;
   total[dram_write_bytes] += idle_bytes / 3;
   total[l2_sectors] += idle_bytes / sector_bytes;

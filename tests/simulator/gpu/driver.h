@@ -14,7 +14,7 @@ struct ApiCall {
   std::vector<Execution> executions;
 };
 
-extern std::atomic<bool> driver_initialized;
+extern std::atomic<bool> driver_initialized, kernels_traced;
 extern std::atomic<void (*)(const ApiCall&)> tracer;  // called on the calling thread
 extern std::atomic<bool (*)()> thread_has_context;
 

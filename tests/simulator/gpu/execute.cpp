@@ -4,13 +4,15 @@
 #include <cmath>
 #include <string_view>
 
+#include "gpu/driver.h"
 #include "gpu/scenario.h"
 #include "gpu/truth.h"
 
 namespace sim {
 namespace {
 
-constexpr double shortest_ns = 1500;
+constexpr double shortest_ns = 1500, empty_ns = 832, kernel_tail_ns = 700;
+constexpr double tracing_instructions_per_warp = 8;
 constexpr double near_peak = 0.9;
 
 // Builds the work of one operation: first its length, then what fills it.
@@ -33,9 +35,11 @@ class WorkBuilder {
 
   Work built_in() {
     const std::string_view name = operation_.name;
+    work_.tail_ns = kernel_tail_ns;
     if (name == "sampler_fma") return fma(operation_.arguments[1]);
-    if (name == "sampler_spin") return spin(operation_.arguments[0]);
-    if (name == "sampler_empty" || name == "sampler_parent") return spin(shortest_ns);
+    if (name == "sampler_spin") return spin(std::max(operation_.arguments[0], shortest_ns));
+    if (name == "sampler_empty") return spin(empty_ns);
+    if (name == "sampler_parent") return spin(shortest_ns);
     if (name != "sampler_copy" && name != "sampler_read") return spin(10 * microsecond);
     move_memory();
     return launch(covered(), occupancy(), 0.08);
@@ -72,6 +76,12 @@ class WorkBuilder {
   double covered() const { return std::min(1.0, operation_.blocks() / device_.chip.sm_count); }
   double occupancy() const { return std::min(1.0, warps() / (covered() * peaks_[warp_ns])); }
 
+  double active_ns() const { return work_.ns - work_.tail_ns; }
+
+  double tracing_instructions() const {
+    return kernels_traced ? tracing_instructions_per_warp * warps() : 0;
+  }
+
   double dram_ns() const {
     return (work_.amounts[dram_read_bytes] + work_.amounts[dram_write_bytes]) /
            peaks_[dram_read_bytes];
@@ -96,22 +106,24 @@ class WorkBuilder {
 
   // `occupancy` and `issue` are parts of what the active SMs could do.
   void occupy(double sm, double occupancy, double issue) {
-    work_.amounts[busy_ns] = work_.ns;
-    work_.amounts[sm_ns] = sm * peaks_[sm_ns] * work_.ns;
-    work_.amounts[warp_ns] = sm * occupancy * peaks_[warp_ns] * work_.ns;
-    work_.amounts[instructions] = sm * issue * peaks_[instructions] * work_.ns;
+    work_.amounts[busy_ns] = active_ns();
+    work_.amounts[sm_ns] = sm * peaks_[sm_ns] * active_ns();
+    work_.amounts[warp_ns] = sm * occupancy * peaks_[warp_ns] * active_ns();
+    work_.amounts[instructions] = sm * issue * peaks_[instructions] * active_ns();
   }
 
   Work launch(double sm, double occupancy, double issue) {
     occupy(sm, occupancy, issue);
     work_.amounts[blocks_launched] = operation_.blocks();
     work_.amounts[warps_launched] = warps();
+    work_.tracing_instructions = tracing_instructions();
     work_.first_wave = std::min(1.0, peaks_[warp_ns] / warps());
     return work_;
   }
 
   Work spin(double ns) {
-    work_.ns = std::max(ns, shortest_ns);
+    const double issue_ns = tracing_instructions() / (near_peak * covered() * peaks_[instructions]);
+    work_.ns = std::max(ns, std::ceil(work_.tail_ns + issue_ns));
     work_.timed = true;
     return launch(covered(), occupancy(), 0.01);
   }
@@ -122,7 +134,7 @@ class WorkBuilder {
     const double available = covered() * peaks_[instructions];
     work_.ns = shortest_ns + issued / (near_peak * available);
     work_.amounts[fma_instructions] = fmas;
-    return launch(covered(), occupancy(), issued / (available * work_.ns));
+    return launch(covered(), occupancy(), issued / (available * active_ns()));
   }
 
   const Operation& operation_;

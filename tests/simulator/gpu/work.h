@@ -34,8 +34,10 @@ Amounts peaks_per_ns(const Chip& chip, double sm_hz);
 struct Work {
   double ns = 0;
   Amounts amounts{};
-  double first_wave = 1;  // the part of the blocks that starts at once
-  bool timed = false;     // ends by the clock, however busy the device is
+  double tail_ns = 0;               // the last part of `ns`, in which the SMs are idle already
+  double tracing_instructions = 0;  // counted, though not the kernel's own
+  double first_wave = 1;            // the part of the blocks that starts at once
+  bool timed = false;               // ends by the clock, however busy the device is
 };
 
 struct Range {
