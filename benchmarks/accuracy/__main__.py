@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+from live import added_per_warp, against_ncu, errors_by_metric
 from measure import MOST_INTERVALS_OFF, Measurements, checks, measure, reports_in, share
 from tolerances import distribution
 
@@ -16,11 +17,16 @@ DEFAULT_FOLDER = Path(__file__).resolve().parents[3] / "shared" / "data" / "ncu"
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python benchmarks/accuracy", description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
-    folder = parser.parse_args().folder
+    parser.add_argument("--live", action="store_true", help="only the project's live recordings")
+    arguments = parser.parse_args()
+    folder = arguments.folder
+    if arguments.live:
+        return _live()
     paths = reports_in(folder)
     if not paths:
         parser.error(
-            f"there are no Nsight Compute reports in {folder}. Give a folder that has some."
+            f"there are no Nsight Compute reports in {folder}. Give a folder that has some, "
+            "or --live."
         )
     measured = measure(paths)
     print(_by_report(measured).to_string(), end="\n\n")
@@ -36,7 +42,17 @@ def main() -> int:
         verdict = "ok" if check.ok else "FAILED"
         outcome = f"{check.measured:<26}target {check.target:<6}{verdict}"
         print(f"{check.name:<52}{'nothing to measure' if check.ok is None else outcome}")
-    return 1 if any(check.ok is False for check in results) else 0
+    print()
+    return max(_live(), int(any(check.ok is False for check in results)))
+
+
+def _live() -> int:
+    table = against_ncu()
+    print("Live recordings of an H100 against ncu, launches of 100 µs or more. Errors are in %.")
+    print(errors_by_metric(table).to_string(float_format="{:.2f}".format), end="\n\n")
+    print("Instructions beyond ncu's count, per warp, where they are over 1% of it:")
+    print(added_per_warp(table).to_string(float_format="{:.1f}".format, header=False))
+    return int((table["verdict"][table["is_long"]] == "differs").any())
 
 
 def _by_report(measured: Measurements) -> pd.DataFrame:

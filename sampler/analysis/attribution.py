@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from sampler.analysis import tracing
 from sampler.analysis.claims import Claim, Copies, Groups, Launches, Outside
 from sampler.analysis.intervals import (
     Floats,
@@ -59,11 +60,13 @@ class Attribution:
     @cached_property
     def layouts(self) -> dict[int, Layout]:
         data = self.data
+        grids = tracing.product_of(data.kernels, "grid")
         peaks = {device.ordinal: device.peaks for device in data.devices}
         return {
             device: Layout(
                 data.samples.iloc[rows],
                 self._kernels.take(self.kernel_rows[device]),
+                grids[self.kernel_rows[device]],
                 data.transfers.take(_on(device, data.transfers)),
                 data.metrics,
                 peaks.get(device, {}),
@@ -103,6 +106,19 @@ class Attribution:
 
     def tallies(self, rows: Rows, metric: Metric) -> list[Tally]:
         """One tally, or two for a ratio whose parts were sampled."""
+        tallies = self._as_counted(rows, metric)
+        if tracing.is_inflated(self.data, metric):
+            added, floor = tracing.added(self.data, metric), tallies[0].floor.copy()
+            for at, claim in rows.claims:
+                if isinstance(claim, Launches):
+                    floor[at] -= claim.per_row(added[self._launches_on(claim.layout)])
+            tallies[0].floor = np.maximum(floor, 0)
+        return tallies
+
+    def _launches_on(self, layout: Layout) -> Ints:
+        return next(self.kernel_rows[key] for key, each in self.layouts.items() if each is layout)
+
+    def _as_counted(self, rows: Rows, metric: Metric) -> list[Tally]:
         parts = ratio_parts(rows.claims[0][1].layout, metric) if rows.claims else None
         within = metric if parts else None
         return [
@@ -120,13 +136,17 @@ class Attribution:
         return estimate(metric, self.tallies(rows, metric), rows.time_ns)
 
     def columns(self, rows: Rows) -> pd.DataFrame:
-        """`quality`, `coverage` and a column per metric."""
+        """`quality`, `coverage` and a column per metric.
+
+        This quality leaves out what tracing adds, or no elementwise kernel could be `good`.
+        """
         size = len(rows.time_ns)
         worst, coverage = np.full(size, GOOD, dtype=np.int8), np.ones(size)
         judged = np.zeros(size, dtype=bool)
         values = np.empty((len(self.metrics), size))  # one block, however many metrics there are
         for index, metric in enumerate(self.metrics.values()):
-            values[index], grade, seen = self.estimate(rows, metric)
+            tallies = self._as_counted(rows, metric)
+            values[index], grade, seen = estimate(metric, tallies, rows.time_ns)
             counts = self._measured(rows, metric)
             np.maximum(worst, grade, out=worst, where=counts)
             np.minimum(coverage, seen, out=coverage, where=counts)
@@ -163,7 +183,17 @@ class Attribution:
         for device, layout in self.layouts.items():
             rows = self.kernel_rows[device]
             low[rows], high[rows] = _bounds(layout, metric, time_ns[rows])
+        if tracing.is_inflated(self.data, metric):
+            if metric.numerator is None:
+                low = np.maximum(low - tracing.added_to_value(self.data, metric), 0)
+            else:
+                low *= 1 - self.traced_part(metric)
         return pd.DataFrame({"low": low, "high": high}, copy=False)
+
+    def traced_part(self, metric: Metric) -> Floats:
+        """Per launch, the most of a metric's value that can be tracing's, from 0 to 1."""
+        counted = self._as_counted(self.launches, metric)[0].amount
+        return np.minimum(divide(tracing.added(self.data, metric), counted, 0), 1)
 
     @cached_property
     def kernel_of_sample(self) -> Ints:

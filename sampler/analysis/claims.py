@@ -107,11 +107,19 @@ class Launches(Claim):
         return self._crowded | (shares.transfer_count > 0)
 
     def by_time(self, shares: Shares) -> Floats:
-        return self.layout.split_among_kernels(shares.to_kernels)
+        return self.per_row(shares.to_each_kernel)
+
+    def per_row(self, per_launch: Floats) -> Floats:
+        return per_launch
 
     def caused(self, shares: Shares) -> tuple[Floats, Floats, Floats]:
         floor = self.total(shares.surely_caused() * ~self.shared(shares))
-        return self.by_time(shares), floor, self.total(shares.amount)
+        amount, ceiling = self.by_time(shares), self.total(shares.amount)
+        if shares.blocks:  # a count is in doubt only as far as it strays from the grids
+            doubt = self.per_row(np.abs(shares.to_each_kernel - self.layout.grids))
+            floor = np.clip(floor, amount - doubt, amount)
+            ceiling = np.clip(ceiling, amount, amount + doubt)
+        return amount, floor, ceiling
 
     def bounds(self, shares: Shares) -> tuple[Floats, Floats]:
         """The cells that a row shares with nothing, and all that it touches."""
@@ -144,8 +152,8 @@ class Groups(Launches):
     def total(self, values: Floats) -> Floats:
         return self._sum(self._run_labels, self._ranges.sum(values))
 
-    def by_time(self, shares: Shares) -> Floats:
-        return self._sum(self._labels, super().by_time(shares))
+    def per_row(self, per_launch: Floats) -> Floats:
+        return self._sum(self._labels, per_launch)
 
     @cached_property
     def _crowded(self) -> Mask:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
+from sampler.analysis import tracing
 from sampler.analysis.attribution import Attribution
 from sampler.analysis.summary import UNTRACED
+from sampler.analysis.tally import NEGLIGIBLE, TOLERANCE
 from sampler.model.data import RecordingData
 from sampler.model.findings import Finding
 from sampler.units import format_duration
@@ -32,6 +35,7 @@ def all_findings(attribution: Attribution) -> list[Finding]:
         *_samples_lost(attribution),
         *_throttled(data.telemetry),
         *_stand_ins(attribution),
+        *_tracing_overhead(attribution),
     )
     return [*data.findings, *(finding for finding in found if finding.code not in said)]
 
@@ -98,6 +102,28 @@ def _throttled(telemetry: pd.DataFrame) -> Iterator[Finding]:
                 "readings, so times are longer than at full clocks. Compare runs in cycles, or "
                 "lock a clock that the GPU can hold (nvidia-smi --lock-gpu-clocks).",
             )
+
+
+def _tracing_overhead(attribution: Attribution) -> Iterator[Finding]:
+    data, names = attribution.data, []
+    affected = np.zeros(len(data.kernels), dtype=bool)
+    for name, metric in attribution.metrics.items():
+        if tracing.is_inflated(data, metric):
+            matters = attribution.traced_part(metric) > TOLERANCE / (1 + TOLERANCE)
+            if metric.unit == "%" and metric.numerator is None:
+                matters &= tracing.added_to_value(data, metric) > 100 * NEGLIGIBLE
+            affected |= matters
+            names += [name] * bool(matters.any())
+    if names:
+        kernels = data.kernels[affected]
+        longest = kernels["name"].iloc[int((kernels["end_ns"] - kernels["start_ns"]).argmax())]
+        yield Finding(
+            "tracing_overhead",
+            f"Tracing adds instructions to every warp (8 to 13 on an H100), so {', '.join(names)} "
+            f"may be over {TOLERANCE:.0%} too high in {len(kernels):,} of {len(affected):,} "
+            f"launches, such as {longest}. Nothing was subtracted, and the quality column leaves "
+            f'this out: see bounds("{names[0]}"), or count instructions with Nsight Compute.',
+        )
 
 
 def _stand_ins(attribution: Attribution) -> Iterator[Finding]:

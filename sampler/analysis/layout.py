@@ -14,6 +14,8 @@ from sampler.analysis.transfers import Transfers, uses_sms
 from sampler.model.metric import Kind, Metric
 
 _BATCH_CELLS = 8192
+_MOST_IDLE = 0.005  # of the DRAM peak. More, with nothing traced, is the driver at work
+_BURST_QUANTILE = 0.999
 
 
 class Layout:
@@ -26,6 +28,7 @@ class Layout:
         self,
         samples: pd.DataFrame,
         kernels: Intervals,
+        grids: Floats,
         transfers: pd.DataFrame,
         metrics: Mapping[str, Metric],
         peaks: Mapping[str, float],
@@ -35,7 +38,7 @@ class Layout:
         self._transfer_table, self._check_clock = transfers, check_clock
         self.samples = Intervals.of(samples)
         self.sample_ns = self.samples.lengths.astype(np.float64)
-        self.kernels = kernels
+        self.kernels, self.grids = kernels, grids
         self.work = kernels.joined(Intervals.of(transfers))
         self._missing: dict[str, Mask | None] = {}
 
@@ -180,3 +183,14 @@ class Layout:
         rows = self._quiet_samples
         per = self.sample_ns[rows] if metric.kind is Kind.AMOUNT else 1
         return activity.typical(self.values(metric.name)[rows] / per)
+
+    def burst(self, metric: Metric) -> float:
+        """How far above the background one idle sample can count, or 0 if that is not known."""
+        quiet = np.repeat(self.quiet, self.cell_samples.lengths)
+        # A sample beside some work can hold its write-back.
+        rows = activity.spread_over(quiet[:-2] & quiet[1:-1] & quiet[2:]) + 1
+        ns = self.sample_ns[rows]
+        counts = self.values(metric.name)[rows] * (1 if metric.kind is Kind.AMOUNT else ns)
+        is_idle = counts < _MOST_IDLE * self.peak(metric) * ns
+        above = (counts - self.background(metric) * ns)[is_idle]
+        return max(float(np.quantile(above, _BURST_QUANTILE)), 0) if len(above) else 0.0

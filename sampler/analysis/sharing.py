@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from sampler.analysis.blocks import Blocks
 from sampler.analysis.intervals import Floats, Mask, divide, sum_by
 from sampler.analysis.layout import Layout
 from sampler.model.metric import Domain, Kind, Metric
@@ -59,6 +60,14 @@ class Shares:
         return self._over_cells(self._transfer_busy_ns > 0) if self._has_transfers else 0
 
     @cached_property
+    def blocks(self) -> Blocks | None:
+        """How the grids divide this metric, if it counts blocks and every grid is known."""
+        layout = self.layout
+        if self.metric.name != "blocks_launched" or np.isnan(layout.grids).any():
+            return None
+        return Blocks(layout, self.amount, np.zeros(len(self.amount)) < self.transfer_count)
+
+    @cached_property
     def _opposite(self) -> Shares | None:
         """The other direction of DRAM traffic. One bus carries both, so they have one peak."""
         name = _DIRECTION.sub(lambda word: _OPPOSITE[word[0]], self.metric.name)
@@ -72,6 +81,8 @@ class Shares:
     def to_each_transfer(self) -> Floats:
         """Per pair of transfer and cell."""
         asked, busy_ns = self._asked_by_transfers, self._transfer_busy_ns
+        if self.blocks:
+            return self.blocks.to_transfers(asked, busy_ns > 0)
         if other := self._opposite:
             needed_ns = asked / self.peak + other._asked_by_transfers / other.peak
             return _within(asked, needed_ns, busy_ns)
@@ -107,6 +118,13 @@ class Shares:
         most = self.peak * kernel_ns
         return np.minimum(self._offered, most if self.seen is None else most * self.seen)
 
+    @cached_property
+    def to_each_kernel(self) -> Floats:
+        """Per launch."""
+        if self.blocks:
+            return self.blocks.to_launches(self.to_kernels)
+        return self.layout.split_among_kernels(self.to_kernels)
+
     @property
     def _ns_at_peak(self) -> Floats:
         """How long what is on offer would take, with the unseen part of a cell like the rest."""
@@ -126,6 +144,9 @@ class Shares:
             # Memory hums on under a kernel. An SM that runs a kernel has no idle counts.
             on_sms = self.metric.domain is Domain.SM
             sure -= background * (layout.idle_ns if on_sms else layout.cell_ns)
+        if self.metric.domain is Domain.DRAM and self.peak > 0:
+            # Idle traffic comes in bursts: most samples have none, and one can dwarf a kernel's.
+            sure -= np.minimum(layout.burst(self.metric), self.peak * layout.idle_ns)
         if layout.verdict.untraced.size:
             sure[layout.near_untraced] = 0
         return np.maximum(sure, 0, out=sure)

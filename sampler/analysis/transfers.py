@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,6 +15,8 @@ _HOST_COPIES = ("HtoD", "DtoH", "HtoH")
 _NEVER_READ_DRAM = ("HtoD", "HtoH", "memset")
 _NEVER_WRITE_DRAM = ("DtoH", "HtoH")
 _STAY_OFF_LINKS = ("DtoD", "HtoH", "memset")
+# Not the FMA pipe, which also runs the integer multiply-adds that compute addresses.
+_ARITHMETIC_ONLY = re.compile(r"(?:^|_)(?:tensor|fp16|fp64|xu|pipe_shared)(?:[_.]|$)")
 _BYTES_PER = {"bytes": 1, "sectors": 32, "bytes/s": 1e-9, "sectors/s": 32e-9}
 
 
@@ -37,11 +40,12 @@ class Transfers:
         self.row, self.cell = footprint.pairs()
         inside_ns = overlap(self.work.take(self.row), cells.take(self.cell))
         self._inside_ns = np.minimum(inside_ns, footprint.cell_ns[self.cell])
+        self._part = divide(self._inside_ns, self.work.lengths[self.row], 0)
 
     def causes(self, metric: Metric) -> Mask:
         """The transfers that can move a metric."""
         if metric.domain is Domain.SM:
-            return uses_sms(self._table)
+            return uses_sms(self._table) & (_ARITHMETIC_ONLY.search(metric.name) is None)
         if metric.domain is Domain.DRAM:
             return self._dram_passes(metric) > 0
         if metric.domain is Domain.LINK:
@@ -51,6 +55,12 @@ class Transfers:
     def busy_ns(self, metric: Metric) -> Floats:
         """Per pair of transfer and cell, the time in which it could move a metric."""
         return self._inside_ns * self.causes(metric)[self.row]
+
+    def bytes_in_cell(self) -> Floats:
+        """Per pair of transfer and cell, at an even pace. NaN where the size is not known."""
+        size = self._table["bytes"].to_numpy(dtype=np.float64, na_value=np.nan)
+        moved: Floats = size[self.row] * self._part
+        return moved
 
     def limit(self, metric: Metric) -> Floats:
         """The most that each can count, given its size. Infinite where size sets no limit."""
@@ -72,8 +82,7 @@ class Transfers:
         if not np.isfinite(limit).any():
             return by_time
         row, cell, size = self.row, self.cell, len(contested)
-        part = divide(self._inside_ns, self.work.lengths[row], 0)
-        share = np.minimum(by_time, limit[row] * part)
+        share = np.minimum(by_time, limit[row] * self._part)
         spare = sum_by(cell, by_time - share, size) * ~contested
         room = np.maximum(limit - sum_by(row, share, len(limit)), 0)
         claim = np.minimum(room[row], spare[cell]) * (by_time > 0)

@@ -17,6 +17,7 @@ Rule = tuple[Any, Any]  # where it applies, and the reason: each for all launche
 _FEW_SAMPLES = 10
 _SHORT_NS = 20_000
 _SPOILING_FINDINGS = ("clock_mismatch", "other_process", "untraced_work", "uneven_replays")
+TRACING = "tracing adds instructions to every warp, and ncu counts the kernel without them"
 _WRITE_BACK = "output can stay in L2 and reach DRAM after the kernel, and how much varies by run"
 
 
@@ -27,9 +28,12 @@ def likely_causes(quantity: Quantity, runs: Conditions, difference: Floats) -> I
     codes = {finding.code for finding in runs.rec.findings}
     for code in _SPOILING_FINDINGS:
         yield code in codes and reading.column != "duration_ns", f"see the finding {code}"
+    yield (difference > 0) & (reading.traced >= difference / 2), TRACING
     if not runs.is_one_run:
         yield from _between_runs(quantity, runs, difference)
-    yield reading.quality == "mixed", "it shares samples with other work or with the idle level"
+    only_traced = (reading.traced > 0) & (reading.doubt < 2 * reading.traced)
+    mixed = "it shares samples with other work or with the idle level"
+    yield (reading.quality == "mixed") & ~only_traced, mixed
     if name.startswith("dram_"):
         yield name == "dram_write_bytes", _WRITE_BACK
         written = runs.ours.readings["dram_write_bytes"].value - runs.theirs["dram_write_bytes"]
@@ -40,7 +44,8 @@ def likely_causes(quantity: Quantity, runs: Conditions, difference: Floats) -> I
         by_time = metric is not None and metric.numerator is None
         yield by_time, "the sampled rate is averaged over time, and ncu's over requests"
         yield runs.theirs["dram_pct"] < 1, "with so little traffic, a few requests decide the rate"
-    yield runs.ours.duration_ns < _SHORT_NS, "in so short a kernel, launch and drain weigh heavily"
+    short = "in so short a kernel, launch, drain and any tracing weigh heavily"
+    yield runs.ours.duration_ns < _SHORT_NS, short
     yield runs.ours.sample_count < _FEW_SAMPLES, f"it spans fewer than {_FEW_SAMPLES} samples"
     for whose, values in (("ncu's own", runs.theirs[name]), ("the sampled", reading.value)):
         varies = _spread(runs, values) >= np.abs(difference) / 2

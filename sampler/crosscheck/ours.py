@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sampler.analysis import tracing
 from sampler.analysis.intervals import Floats, Intervals, Ints, touched
 from sampler.crosscheck import theirs
 from sampler.metrics.portable import ISSUE_SLOTS, PCT
@@ -31,6 +32,7 @@ class Reading:
     step: Floats | float = 0.0  # how far the counter's resolution alone can move it
     idle: Floats | float = 0.0  # what the idle device counted around it, which `low` includes
     is_ratio: bool = False
+    traced: Floats | float = 0.0  # the most that tracing added, which `low` leaves out
 
     @property
     def quality(self) -> NDArray[Any]:
@@ -45,8 +47,8 @@ class Reading:
 
     def times(self, factor: Floats) -> Reading:
         value, low, high = (each * factor for each in (self.value, self.low, self.high))
-        step, idle = self.step * factor, self.idle * factor
-        return replace(self, value=value, low=low, high=high, step=step, idle=idle)
+        step, idle, traced = self.step * factor, self.idle * factor, self.traced * factor
+        return replace(self, value=value, low=low, high=high, step=step, idle=idle, traced=traced)
 
     def plus(self, other: Reading) -> Reading:
         sums = self.value + other.value, self.low + other.low, self.high + other.high
@@ -125,6 +127,7 @@ class Ours:
             metric.step if metric.kind is Kind.AMOUNT else metric.step / 2,
             self._idle(metric),
             metric.kind is Kind.RATIO,
+            tracing.added_to_value(self._rec.data, metric)[self._rows],
         )
 
     def _touched(self) -> tuple[Floats, Floats]:

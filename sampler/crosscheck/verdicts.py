@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sampler.analysis.intervals import Floats, Mask
-from sampler.crosscheck.causes import Rule, likely_causes
+from sampler.crosscheck.causes import TRACING, Rule, likely_causes
 from sampler.crosscheck.conditions import Conditions
 from sampler.crosscheck.ours import DRAMC
 from sampler.crosscheck.quantities import OVERHEAD_NS, QUANTITIES, Pace, Quantity
@@ -42,6 +42,7 @@ def _rows(quantity: Quantity, runs: Conditions) -> pd.DataFrame:
         else "sample at a shorter interval"
     )
     weak: list[Rule] = [
+        (is_vague & (ours.traced > tolerance), TRACING),
         (is_vague, vague),
         (is_blunt, "too short or too small: overhead or the counter's step is over half of it"),
         (ours.column == DRAMC, "the scale of dramc__ samples is not verified for this GPU"),

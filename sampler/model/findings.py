@@ -16,6 +16,7 @@ INFORMATIVE_CODES = frozenset(
         "no_samples",
         "no_telemetry",
         "stand_in_metric",
+        "tracing_overhead",
         "whole_graphs",
     }
 )

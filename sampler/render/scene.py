@@ -109,10 +109,7 @@ class Scene:
         if metric.kind is Kind.AMOUNT:
             values = divide(values, samples.lengths / 1e9)
         elif metric.kind is Kind.RATIO and metric.denominator in self.data.metrics:
-            below = table[metric.denominator].to_numpy(np.float64)
-            measured = np.isfinite(below)
-            if metric.step:  # one rounded 1% over another says nothing
-                values[below < 1.5 * self.data.metrics[metric.denominator].step] = np.nan
+            measured = np.isfinite(table[metric.denominator].to_numpy(np.float64))
         return Series(metric, samples, values, measured)
 
     def expected(self, device: int) -> Intervals:

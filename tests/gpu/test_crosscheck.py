@@ -46,9 +46,10 @@ def check(real_gpu, results, request):
     if not shutil.which("ncu"):
         pytest.skip("needs Nsight Compute")
 
-    def run(code):
+    def run(code, *options):
         folder = results / request.node.name
         command = [sys.executable, "-m", "sampler", "crosscheck", "--csv", "--keep", folder]
+        command += options
         done = subprocess.run(
             [*command, "--", sys.executable, "-c", code], capture_output=True, text=True
         )
@@ -75,13 +76,22 @@ def test_known_kernels_agree_with_ncu(check):
     table = check(KNOWN_KERNELS)
     assert table["launch"].nunique() == 8
     expected = {
-        "sampler_copy": ["dram_read_bytes", "dram_write_bytes", "instructions", "sm_active_pct"],
-        "sampler_read": ["dram_read_bytes", "instructions"],
+        "sampler_copy": ["dram_read_bytes", "dram_write_bytes", "sm_active_pct", "occupancy_pct"],
+        "sampler_read": ["dram_read_bytes", "dram_pct", "blocks_launched"],
         "sampler_fma": ["sm_elapsed_cycles", "sm_active_cycles", "instructions", "sm_issue_pct"],
     }
     assert not disagreements(table, expected)
     counts = table[table["metric"].isin(["occupancy_pct", "blocks_launched"])]
     assert "differs" not in counts["verdict"][counts["name"] != "sampler_empty"].tolist()
+    # Tracing adds instructions to every warp. It shows where warps are short, and bounds hold it.
+    short_warps = table[(table["metric"] == "instructions") & (table["name"] != "sampler_fma")]
+    assert short_warps["reference"].between(short_warps["low"], 1.01 * short_warps["high"]).all()
+    assert short_warps["reason"].str.startswith("tracing adds").all()
+
+
+def test_the_l2_hit_rate_agrees_with_ncu(check):
+    table = check(KNOWN_KERNELS, "--metrics", "l2_hit_pct,dram_read_bytes,sm_clock_hz")
+    assert not disagreements(table, {"sampler_copy": ["l2_hit_pct"]})
 
 
 def test_a_pytorch_gemm_agrees_with_ncu(check, torch):

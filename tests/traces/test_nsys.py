@@ -202,3 +202,12 @@ def test_a_loss_that_nsys_reported_is_passed_on(read):
 def test_a_trace_with_nothing_of_the_gpu_is_an_error(read):
     with pytest.raises(sampler.FileFormatError, match="--trace=cuda"):
         read()
+
+
+def test_idle_sms_have_no_occupancy(read):
+    series = {
+        "SMs Active [Throughput %]": [1, 2, 100, 0],
+        "Compute Warps in Flight [Throughput %]": [1, 1, 25, 0],
+    }
+    data = read(TARGET_INFO_GPU=[gpu()], **gpu_metrics(STAMPS, {0: series}))
+    np.testing.assert_allclose(data.samples.occupancy_pct, [np.nan, 50, 25, np.nan])

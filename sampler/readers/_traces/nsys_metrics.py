@@ -24,6 +24,7 @@ from sampler.readers._traces.database import Database
 
 _GPU_MASK = 0xFF  # of a typeId
 _HOLE = 1.5  # usual intervals from one stamp to the next, beyond which samples are missing
+_LEAST_STEPS = 1.5  # of a rounded percentage, to divide by it
 _CUT_SHORT = 0.99  # of the usual interval
 _MAX_CELLS_PER_VALUE = 64  # a real export has nearly every metric at every stamp
 
@@ -160,6 +161,7 @@ def _columns(
         if name not in counters:
             result.metrics[name] = replace(metric, step=_step(metric, device, seconds))
             result.columns[name] = portable.columns[name]
+    _blank_idle_ratios(result)
     for name, metric in own.metrics.items():
         if name in result.metrics:
             continue
@@ -217,6 +219,14 @@ def _step(metric: Metric, device: Device, seconds: float) -> float:
     if metric.kind is Kind.RATE:
         return float(len(metric.counters))  # dram_pct is a sum of two
     return 1.0 if metric.unit == "%" else 0.0
+
+
+def _blank_idle_ratios(derived: Derived) -> None:
+    """Idle SMs can read 1% active with 1% of their warps, which is not full occupancy."""
+    for name, metric in derived.metrics.items():
+        if metric.denominator:
+            least = _LEAST_STEPS * derived.metrics[metric.denominator].step
+            derived.columns[name][derived.columns[metric.denominator] < least] = np.nan
 
 
 def _blank_first_clocks(derived: Derived) -> None:
