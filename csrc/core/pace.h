@@ -59,7 +59,7 @@ class Pace {
 
   Clock::duration drain_period() const {
     using namespace std::chrono_literals;
-    return std::clamp<Clock::duration>(fill_time_ / 20, 100us, 50ms);
+    return std::clamp<Clock::duration>(fill_time_ / 10, 100us, 50ms);
   }
 
  private:

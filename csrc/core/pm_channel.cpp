@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 // Parts of the image's capacity.
 constexpr double kBacklogToCoarsen = 0.4;
 constexpr double kBacklogToStop = 0.75;
-constexpr double kBacklogOfBurst = 0.95;
+constexpr double kBacklogOfBurst = 0.9;
 constexpr double kSpareRoom = 0.15;
 
 constexpr size_t kSamplesPerSlice = 8;

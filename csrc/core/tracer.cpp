@@ -253,6 +253,7 @@ std::optional<std::string> subscriber(const Cupti& cupti) {
 }
 
 int enabled_kind_count(const Cupti& cupti) {
+  if (cupti.version() < 130500) return -1;
   uint32_t count = 0;
   CUptiResult result = cupti.ActivityGetEnabledKinds.unchecked(nullptr, nullptr, nullptr, &count);
   return result == CUPTI_SUCCESS ? static_cast<int>(count) : -1;

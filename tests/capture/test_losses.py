@@ -177,3 +177,17 @@ def test_a_lost_anchor_never_gives_a_wrong_duration():
     converted, withheld = run_live(code, faults="tick-clock").result
     assert converted == [[pytest.approx(1e6, rel=0.002)], False]
     assert withheld == [[], True]
+
+
+def test_at_the_costs_of_an_h100_sampling_lasts_and_a_burst_covers_a_short_block():
+    outcome = run_live(
+        """
+        with sampler.record(interval="200us") as steady:
+            gpu.spin(1_500_000_000)
+        with sampler.record(interval="10us") as burst:
+            gpu.spin(1_000_000)
+        result = [[rec.kernels["coverage"], doubts(rec)] for rec in (steady, burst)]
+        """,
+        faults="h100-costs",
+    )
+    assert outcome.result == [[[1], []]] * 2

@@ -32,7 +32,7 @@ void record(CounterSet& counters, CUcontext context, CUfunction kernel, uint64_t
             bool adaptive) {
   const Cupti& cupti = counters.cupti();
   PmSampler sampler;
-  sampler.add(counters, {0, interval, false, false, 16 << 20, 16 << 20, 500}, adaptive,
+  sampler.add(counters, {0, interval, false, false, 512 << 20, 16 << 20, 500}, adaptive,
               reinterpret_cast<uintptr_t>(context));
   tracer::start(cupti);
   sampler.start(0);
@@ -87,6 +87,6 @@ int main() {
   CounterSet counters(host, {"sm__cycles_active.avg", "gpu__time_duration.sum"});
 
   record(counters, context, kernel, 500'000, true);  // meets the injected overflow
-  record(counters, context, kernel, 2'000, true);    // coarsens
-  record(counters, context, kernel, 2'000, false);   // stops
+  record(counters, context, kernel, 4'000, true);    // coarsens
+  record(counters, context, kernel, 4'000, false);   // stops
 }

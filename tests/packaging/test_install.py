@@ -23,7 +23,8 @@ def find_python(version):
     pytest.skip(f"needs Python {version}")
 
 
-@pytest.mark.parametrize(("version", "route"), [("3.10", "wheel"), ("3.13", "git")])
+@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("version", ["3.10", "3.13"])
 def test_an_installed_copy_records_and_reports(version, route, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run(find_python(version), "-m", "venv", "env")
@@ -33,6 +34,7 @@ def test_an_installed_copy_records_and_reports(version, route, tmp_path, monkeyp
         run(*pip, "wheel", "--no-deps", ROOT)
         (source,) = tmp_path.glob("*.whl")
         names = zipfile.ZipFile(source).namelist()
+        assert "pytest_gpu_sampler/__init__.py" in names
         assert not [name for name in names if name.endswith(".h") or "simulator" in name]
         assert [name.split(".")[0] for name in names if name.endswith(".so")] == ["sampler/_native"]
     run(*pip, "install", "--no-compile", source)
