@@ -176,3 +176,12 @@ def test_a_misspelt_scenario_is_refused(bare):
         125,
         "simulator: scenario: cannot read 'nss=1'\n",
     )
+
+
+def test_long_kernels_that_overlap_keep_their_exact_length(bare):
+    outcome = bare("""
+        gpu = Gpu()
+        for _ in range(10):
+            gpu.launch("sampler_spin", 500 * MS, stream=ok(cu.cuStreamCreate(1)))
+    """)
+    assert [launch["duration_ns"] for launch in outcome.launches] == 10 * [500_000_000]

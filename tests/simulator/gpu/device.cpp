@@ -101,7 +101,7 @@ Span Device::run(const Work& work, Time not_before) {
   for (double left = ns; left > 1e-6; ++piece) {
     double speed = work.timed ? 1 : speed_beside(piece->second, wanted, peaks);
     const auto next = std::next(piece);
-    const double room = next == rates_.end() ? INFINITY : next->first - piece->first;
+    const double room = next == rates_.end() ? INFINITY : double(next->first - piece->first);
     double length = room;
     if (speed * room > left) {
       length = std::ceil(left / speed);
