@@ -17,7 +17,7 @@ DEFAULT_FOLDER = Path(__file__).resolve().parents[3] / "shared" / "data" / "ncu"
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python benchmarks/accuracy", description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
-    parser.add_argument("--live", action="store_true", help="only the project's live recordings")
+    parser.add_argument("--live", action="store_true", help="the project's live recordings")
     arguments = parser.parse_args()
     folder = arguments.folder
     if arguments.live:
@@ -42,8 +42,7 @@ def main() -> int:
         verdict = "ok" if check.ok else "FAILED"
         outcome = f"{check.measured:<26}target {check.target:<6}{verdict}"
         print(f"{check.name:<52}{'nothing to measure' if check.ok is None else outcome}")
-    print()
-    return max(_live(), int(any(check.ok is False for check in results)))
+    return 1 if any(check.ok is False for check in results) else 0
 
 
 def _live() -> int:
