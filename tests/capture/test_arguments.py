@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+import numpy as np
 import pytest
 
 import sampler
@@ -72,6 +73,7 @@ def test_a_decorated_coroutine_is_in_its_region_while_it_runs(log):
 
 def test_a_step_of_the_system_clock_is_reported(monkeypatch):
     clock = Clock()
+    clock.learn(*[np.array([clock.origin_ns])] * 2, final=True)
     assert clock.findings() == []
     true_time = time.time_ns
     monkeypatch.setattr(time, "time_ns", lambda: true_time() + 5_000_000_000)

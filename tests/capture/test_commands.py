@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.installing import ROOT, run
-from support.recordings import codes
+from support.recordings import codes, doubts
 from support.simulated import run_command
 
 import sampler
@@ -46,7 +46,7 @@ def test_the_demo_shows_each_fault_and_still_saves(fault, code, tmp_path):
     assert code in codes(recording)
     assert code in outcome.stdout
     if fault == "tick-clock":
-        assert codes(recording) == {"simulated_device"}
+        assert doubts(recording) == []
     if fault != "no-kernel-records":
         assert recording.summary().loc["sampler_spin", "mean_ns"] == pytest.approx(2e6, rel=0.002)
 

@@ -13,6 +13,7 @@ from support.live import run_live
         ["overflow", "overflow-unknown-error", "no-reconfigure", "one-pm-thread"],
         ["overflow", "disable-finalizes", "initialize-disables-tracing"],
         ["full-image"],
+        ["full-image", "full-image-zero-stamps"],
     ],
     ids=str,
 )

@@ -166,7 +166,7 @@ gpu.synchronize()
 cupti.cuptiActivityFlushAll(1)
 result = [refusal, sum(delivered)]
 """,
-        cupti="13.2",
+        cupti="13.5",
     )
     assert outcome.result[0].startswith("CountersBusyError")
     assert outcome.result[1] > 0
@@ -188,6 +188,12 @@ result = [refusal[:17], len(rec.kernels)]
     assert outcome.result == ["CountersBusyError", 1]
 
 
+def test_under_ncu_the_error_names_it():
+    failure = run_live("result = failure(sampler.start)", faults="under-ncu").result
+    assert failure.startswith("CountersBusyError")
+    assert "Nsight Compute" in failure
+
+
 def test_tracing_that_was_left_on_for_torch_does_not_block_the_next_recording():
     code = """
         from types import SimpleNamespace
@@ -198,7 +204,7 @@ def test_tracing_that_was_left_on_for_torch_does_not_block_the_next_recording():
             gpu.empty()
         result = len(rec.kernels)
     """
-    assert run_live(code, cupti="13.2").result == 1
+    assert run_live(code, cupti="13.5").result == 1
 
 
 def test_a_client_that_finalises_cupti_costs_neither_the_samples_nor_the_exception():
