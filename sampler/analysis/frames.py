@@ -10,10 +10,12 @@ import numpy as np
 import pandas as pd
 
 from sampler.errors import UsageError
-from sampler.metrics.catalogue import describe
+from sampler.metrics.catalogue import describe, weight_of
+from sampler.metrics.spelling import weigh
 from sampler.model import tables
 from sampler.model.cleaning import EPOCH_NS, drop_impossible
 from sampler.model.data import Device, RecordingData
+from sampler.model.metric import Kind, Metric
 
 _TIMES = ("start_ns", "end_ns")
 _EXACT_FLOATS = 2**53
@@ -43,6 +45,8 @@ def data_from_frames(
         needed = ("kind", *_TIMES)
         work["transfers"] = _table("transfers", transfers, tables.TRANSFERS, needed, computed)
         _check_kinds(work["transfers"])
+    metrics = {name: describe(name) for name in names}
+    samples = samples.assign(**_ratio_parts(samples, metrics))
     frames: dict[str, Any] = {"samples": samples, **work}
     _check_one_clock(frames)
 
@@ -51,7 +55,7 @@ def data_from_frames(
     data = RecordingData(
         "frames",
         devices=tuple(described.get(n, Device(n)) for n in sorted(ordinals | described.keys())),
-        metrics={name: describe(name) for name in names},
+        metrics=metrics,
         **frames,
     )
     data = drop_impossible(data)
@@ -117,9 +121,29 @@ def _metric_column(samples: pd.DataFrame, name: str) -> pd.Series[float]:
             f"`samples.{name}` holds {column.dtype}, not numbers. Every column but start_ns, "
             "end_ns and device is a metric: convert this one, or drop it."
         )
-    if column.dtype == np.float64:
-        return column
-    return pd.Series(column.to_numpy(dtype=np.float64, na_value=np.nan))
+    if column.dtype != np.float64:
+        column = pd.Series(column.to_numpy(dtype=np.float64, na_value=np.nan))
+    least = np.fmin.reduce(column.to_numpy(), initial=0)
+    if -np.inf < least < 0 and describe(name).kind is not Kind.LEVEL:
+        raise UsageError(f"`samples.{name}` holds {least:g}. Set counts that are negative to NaN.")
+    return column
+
+
+def _ratio_parts(samples: pd.DataFrame, metrics: dict[str, Metric]) -> dict[str, Any]:
+    """Hidden columns for ratios over active cycles, if those are given. Updates `metrics`."""
+    columns: dict[str, Any] = {}
+    for name, metric in list(metrics.items()):
+        weight = "sm_active_pct" if name == "occupancy_pct" else weight_of(name)
+        if weight in metrics:
+            cycles = samples[weight].to_numpy()
+            if metrics[weight].kind is Kind.RATE:
+                cycles = cycles * (samples["end_ns"] - samples["start_ns"]).to_numpy()
+            above, below = f"{name}.numerator", f"{name}.denominator"
+            columns |= {above: weigh(samples[name].to_numpy(), cycles), below: cycles}
+            metrics[name] = replace(metric, numerator=above, denominator=below)
+            for part in (above, below):
+                metrics[part] = Metric(part, Kind.AMOUNT, metric.domain, hidden=True)
+    return columns
 
 
 def _distinct(column: pd.Series[int]) -> Sequence[int]:

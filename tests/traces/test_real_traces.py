@@ -121,3 +121,11 @@ def test_every_nvprof_printout_is_explained(shared_data):
     for path in printouts:
         with pytest.raises(sampler.FileFormatError, match="not an input"):
             sampler.load(path)
+
+
+@pytest.mark.parametrize("cut", [9, 40, 3000, 4096, 40960])
+def test_a_database_that_lacks_its_last_bytes_is_refused(shared_file, tmp_path, cut):
+    whole = shared_file("nsys/openacc-miniweather.sqlite").read_bytes()
+    (path := tmp_path / "cut.sqlite").write_bytes(whole[:-cut])
+    with pytest.raises(sampler.FileFormatError, match="damaged"):
+        sampler.load(path)

@@ -133,12 +133,22 @@ def open_database(path: Path) -> Iterator[Database]:
                 f"{path} is still being written, or its writer was interrupted: {pending.name} "
                 "lies beside it. Let the writer finish, or open it once with sqlite3."
             )
+    _require_whole_pages(path)
     try:
         # "immutable" takes no lock and makes no file beside the input, whatever its journal mode.
         with closing(sqlite3.connect(f"{real.as_uri()}?mode=ro&immutable=1", uri=True)) as opened:
             yield Database(opened, path)
     except (sqlite3.Error, UnicodeDecodeError) as error:
         raise _damaged(path, str(error)) from error
+
+
+def _require_whole_pages(path: Path) -> None:
+    """SQLite itself would fill the rest of a short last page with zeros."""
+    with path.open("rb") as file:
+        stated = int.from_bytes(file.read(18)[16:], "big")
+    page_bytes = 65536 if stated == 1 else stated
+    if not page_bytes or path.stat().st_size % page_bytes:
+        raise _damaged(path, "it ends in the middle of a page")
 
 
 def tables_of(head: bytes, path: Path) -> frozenset[str]:
