@@ -36,7 +36,8 @@ def main():
     with launcher() as gpu:
 
         def measure(ns):
-            return sampler.bench(lambda: gpu.spin(round(ns * disturb())), cache="warm", metrics=[])
+            options = {"cache": "warm", "metrics": [], "time_limit": "5s"}
+            return sampler.bench(lambda: gpu.spin(round(ns * disturb())), **options)
 
         for trial in range(1, options.trials + 1):
             first, again, slower = (measure(DURATION_NS * each) for each in (1, 1, SLOWDOWN))

@@ -140,6 +140,10 @@ def last() -> Recording:
     return _last
 
 
+def is_recording() -> bool:
+    return _running is not None
+
+
 def _begin(chosen: options.Options) -> _Run:
     global _running
     run = None

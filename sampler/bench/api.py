@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
@@ -82,7 +82,7 @@ def bench(
     flops: float | Callable[..., float] | None = None,
     bytes: float | str | Callable[..., float] | None = None,
     precision: float = 0.01,
-    time_limit: str | timedelta = "5s",
+    time_limit: str | timedelta = "10s",
     min_repeats: int = 20,
     name: str | None = None,
     sweep: Parameters | None = None,
@@ -107,14 +107,17 @@ def bench(
         sweep: Values for each parameter. Every combination is measured, giving a `Sweep`.
             A parameter goes to `fn` as a keyword, unless `args` or `kwargs` takes it.
         progress: Show a progress bar. By default, for several cases in a terminal or notebook.
+
+    If a sweep ends in an exception, its `finished` attribute is a `Sweep` of the cases before it.
     """
     chosen = settings.parse(cache, metrics, interval, precision, time_limit, min_repeats)
     functions, points = cases.named(fn, name), cases.points(sweep)
     inputs = cases.Inputs(args, kwargs, flops, bytes)
     is_dict = isinstance(fn, Mapping)
     is_single = sweep is None and not is_dict
+    levels = [*points[0], *["name"] * is_dict]
     results: dict[tuple[Any, ...], Benchmark] = {}
-    with contextlib.ExitStack() as cleanup:
+    with _keeping(levels, results), contextlib.ExitStack() as cleanup:
         cleanup.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", SamplerWarning)  # the result warns, once for all batches
         bar = Progress(len(points) * len(functions), progress)
@@ -128,10 +131,26 @@ def bench(
                 if not is_single:
                     result.value = None  # a sweep's outputs together could fill the GPU
                 results[(*point.values(), *[key] * is_dict)] = result
-    swept = Sweep([*points[0], *["name"] * is_dict], results)
+    swept = Sweep(levels, results)
     outcome = swept.results[0] if is_single else swept
     warn_about(outcome.findings, stacklevel=2)
     return outcome
+
+
+@contextlib.contextmanager
+def _keeping(levels: Sequence[str], results: Mapping[tuple[Any, ...], Benchmark]) -> Iterator[None]:
+    """The largest size of a sweep often runs out of memory, after minutes spent on the others."""
+    try:
+        yield
+    except BaseException as error:
+        if results:
+            note = (
+                "The cases that sampler.bench finished are in this exception's `finished` "
+                "attribute: at a prompt, sys.last_value.finished."
+            )
+            notes = [*getattr(error, "__notes__", ()), note]  # add_note needs Python 3.11
+            vars(error).update(finished=Sweep(levels, results), __notes__=notes)
+        raise
 
 
 def _measure(
@@ -156,7 +175,7 @@ def _measure(
 
 
 def _require_a_free_gpu() -> None:
-    if live._running is not None:
+    if live.is_recording():
         raise UsageError(
             "bench makes recordings of its own, and one is already running in this process. "
             "Call it outside `with sampler.record():`, and read the result's `recordings`."

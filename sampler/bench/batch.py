@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sampler.analysis.attribution import Attribution
+from sampler.analysis.attribution import Attribution, Rows
 from sampler.analysis.findings import THROTTLES
-from sampler.analysis.intervals import Floats, Intervals, Ints, divide, sum_by
+from sampler.analysis.intervals import Intervals, Ints, Mask, sum_by
 from sampler.analysis.regions import region_at_launch
-from sampler.analysis.tally import MIXED, PARTIAL, Tally, estimate
+from sampler.analysis.tally import MIXED, PARTIAL, Grades, estimate
+from sampler.bench.bounds import bounds_of, greatest
 from sampler.model import tables
-from sampler.model.metric import Kind, Metric
+from sampler.model.metric import Kind
 from sampler.recording import Recording
 
 KERNELS, EVENTS = "kernels", "cuda_events"
@@ -24,6 +25,7 @@ KERNELS, EVENTS = "kernels", "cuda_events"
 _REPEAT = re.compile(r"(?:.*?/)?bench call (\d+)(?=/|$)", re.DOTALL)
 _KEPT = "^(device|start_ns|end_ns|(grid|block)_[xyz])$"
 _LAUNCH = re.compile(r"Launch(?!Host)|Memcpy|Memset")
+_CLOCK_DIP = 0.05  # a steady H100's sampled clock reads within 1% of NVML's
 
 
 def region_of(repeat: int) -> str:
@@ -105,25 +107,38 @@ class Batch:
     @cached_property
     def counters(self) -> dict[str, pd.DataFrame]:
         """By metric, each repeat's `value`, `low`, `high` and `grade`."""
-        # Repeats are kept apart, so a copy can stand as a kernel: both are the call's own work.
-        merged = replace(self._data, kernels=self.work, transfers=tables.TRANSFERS.empty())
-        is_shifted = any(each.code == "clock_mismatch" for each in self.recording.findings)
-        attribution = Attribution(merged, check_clock=is_shifted)
-        repeats = self.work["repeat"].to_numpy(np.int64)
-        rows = attribution.groups(np.where(repeats < 0, self.calls, repeats), self.calls, True)
+        attribution, rows = self._by_repeat
         counters = {}
         for name, metric in attribution.metrics.items():
             tallies = attribution.tallies(rows, metric)
             value, grade, _ = estimate(metric, tallies, rows.time_ns)
-            low, high = _bounds(metric, tallies)
+            low, high = bounds_of(metric, tallies, rows.time_ns, rows.time_ns)
             if self.timing_source == EVENTS and metric.kind is Kind.RATE:
                 # It is spread over the bracket, of which the work may fill any small part.
-                grade, high = np.maximum(grade, MIXED), np.full(self.calls, _most(metric))
+                grade, high = np.maximum(grade, MIXED), np.full(self.calls, greatest(metric))
             known = (grade < PARTIAL) & ~np.isnan(value)
             low, high = np.where(known, [np.fmin(low, value), np.fmax(high, value)], np.nan)
             columns = {"value": value, "low": low, "high": high, "grade": grade}
             counters[name] = pd.DataFrame(columns).loc[self.times.index]
         return counters
+
+    @cached_property
+    def grades(self) -> Grades:
+        """Each repeat's quality over all metrics, judged as a launch's is."""
+        attribution, rows = self._by_repeat
+        grades = np.asarray(attribution.columns(rows)["quality"].cat.codes, np.int8)
+        grades = grades[self.times.index.to_numpy(np.int64)]
+        return np.maximum(grades, MIXED) if self.timing_source == EVENTS else grades
+
+    @cached_property
+    def dipped(self) -> Mask:
+        """The repeats whose sampled clock was below the resting one. NVML is too slow to see it."""
+        if "sm_clock_hz" not in self.counters:
+            return np.zeros(len(self.times), dtype=bool)
+        samples = self._data.samples
+        between = samples["sm_clock_hz"][samples["device"] == self._device].quantile(0.9)
+        resting = np.fmax(self.times["sm_clock_hz"].to_numpy(), between)
+        return np.asarray(self.counters["sm_clock_hz"]["value"] < (1 - _CLOCK_DIP) * resting)
 
     @property
     def sample_ns(self) -> float:
@@ -136,6 +151,16 @@ class Batch:
         if not self._data.info.get("counters"):
             return False
         return all(2 * (t["grade"] < PARTIAL).sum() < len(t) for t in self.counters.values())
+
+    @cached_property
+    def _by_repeat(self) -> tuple[Attribution, Rows]:
+        # Repeats are kept apart, so a copy can stand as a kernel: both are the call's own work.
+        merged = replace(self._data, kernels=self.work, transfers=tables.TRANSFERS.empty())
+        is_shifted = any(each.code == "clock_mismatch" for each in self.recording.findings)
+        attribution = Attribution(merged, check_clock=is_shifted)
+        repeats = self.work["repeat"].to_numpy(np.int64)
+        labels = np.where(repeats < 0, self.calls, repeats)
+        return attribution, attribution.groups(labels, self.calls, True)
 
     @cached_property
     def _spans(self) -> pd.DataFrame:
@@ -162,20 +187,3 @@ class Batch:
 
 def _is_throttle(reasons: Any) -> bool | None:
     return None if pd.isna(reasons) else not THROTTLES.keys().isdisjoint(reasons.split(","))
-
-
-def _bounds(metric: Metric, tallies: list[Tally]) -> tuple[Floats, Floats]:
-    """The least and the most that each value could be, allowing for the idle background."""
-    top = tallies[0]
-    if len(tallies) == 2:
-        low = metric.scale * divide(top.floor, tallies[1].ceiling, 0)
-        high = metric.scale * divide(top.ceiling, tallies[1].floor, np.inf)
-    elif metric.kind is Kind.AMOUNT:
-        low, high = top.floor, top.ceiling
-    else:
-        low, high = divide(top.floor, top.seen_ns), divide(top.ceiling, top.seen_ns)
-    return np.maximum(low, 0), np.minimum(high, _most(metric))
-
-
-def _most(metric: Metric) -> float:
-    return 100.0 if metric.unit == "%" else np.inf

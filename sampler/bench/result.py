@@ -109,6 +109,11 @@ class Benchmark:
         return detached(self._repeats)
 
     @property
+    def empty_calls(self) -> int:
+        """How many calls launched nothing. They are not among the `repeats`."""
+        return sum(batch.calls - len(batch.times) for batch in self._batches)
+
+    @property
     def counters(self) -> pd.DataFrame:
         """A row per metric: its median `value` per call, `low`, `high` and `quality`."""
         return detached(self._counters)
@@ -139,7 +144,7 @@ class Benchmark:
     @property
     def findings(self) -> list[Finding]:
         """What to know before relying on the numbers."""
-        return findings_of(self, self._settings, self._unmet, self._is_settled, self._empty_calls)
+        return findings_of(self, self._settings, self._unmet, self._is_settled, self.empty_calls)
 
     def to_dict(self) -> dict[str, Any]:
         """A small summary for JSON, which `sampler.compare` takes in place of the result."""
@@ -175,10 +180,6 @@ class Benchmark:
 
     def _times(self, column: str) -> list[float]:
         return [time for batch in self._batches for time in batch.times[column].tolist()]
-
-    @property
-    def _empty_calls(self) -> int:
-        return sum(batch.calls - len(batch.times) for batch in self._batches)
 
     @cached_property
     def _unmet(self) -> list[str]:

@@ -31,7 +31,7 @@ def rotation(ordinals: Sequence[int], metrics: Group) -> list[Group]:
         except SamplerError:
             return [None]  # the recording will say why it has no counters
         wanted = [name for name in dict.fromkeys(left_out) if _fits(ordinals, (name,))]
-        return [None, *_groups(ordinals, wanted)]
+        return [None, *(_with_clock(ordinals, group) for group in _groups(ordinals, wanted))]
     if not metrics or _fits(ordinals, metrics):
         return [metrics]
     for ordinal in ordinals:
@@ -76,6 +76,12 @@ def _groups(ordinals: Sequence[int], names: Sequence[str]) -> list[tuple[str, ..
         else:
             groups.append((name,))
     return groups
+
+
+def _with_clock(ordinals: Sequence[int], group: tuple[str, ...]) -> tuple[str, ...]:
+    """Only the sampled clock shows whether a single repeat was slowed."""
+    clocked = (*group, "sm_clock_hz")
+    return clocked if _fits(ordinals, clocked) else group
 
 
 def _fits(ordinals: Sequence[int], names: tuple[str, ...]) -> bool:

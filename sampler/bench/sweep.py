@@ -16,7 +16,6 @@ from sampler.model.findings import Finding
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_QUALITIES = ("good", "mixed", "partial", "none")
 _CASES_NAMED = 3
 
 
@@ -54,8 +53,7 @@ class Sweep(Mapping[Any, Benchmark]):
             row, counters = _times(result), result.counters
             if self._levels[-1] == "name":
                 row |= _against(firsts.setdefault(key[:-1], result), result)
-            grades = counters["quality"][counters["repeats"] > 0]
-            row["quality"] = max(grades, key=_QUALITIES.index, default="none")
+            row["quality"] = tables.quality(result.repeats)
             values = {str(name): value for name, value in counters["value"].items()}
             rows.append(row | values | {"sm_clock_hz": result.sm_clock_hz})
         if len(self._levels) == 1:

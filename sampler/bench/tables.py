@@ -32,12 +32,20 @@ def repeats(batches: Sequence[Batch]) -> pd.DataFrame:
         values = {name: table["value"] for name, table in counters.items()}
         sampled = values.pop("sm_clock_hz", np.nan)
         clock = sampled if is_clock_sampled else times["sm_clock_hz"]
-        grades = [table["grade"].to_numpy() for table in counters.values()]
-        worst = np.max(_sampled(grades) or [np.full(len(times), NONE)], axis=0)
-        part = times.assign(sm_clock_hz=clock, quality=quality_column(worst), **values)
+        part = times.assign(
+            sm_clock_hz=clock,
+            throttled=times["throttled"] | batch.dipped,
+            quality=quality_column(batch.grades),
+            **values,
+        )
         part.insert(0, "batch", number)
         parts.append(part)
     return pd.concat(parts, ignore_index=True)
+
+
+def quality(repeats: pd.DataFrame) -> str:
+    """That of the worst batch, since batches may hold different metrics."""
+    return _name(_worst(repeats["quality"].cat.codes.groupby(repeats["batch"]).agg(_grade)))
 
 
 def counters(batches: Sequence[Batch], wanted: Sequence[str]) -> pd.DataFrame:
@@ -49,7 +57,7 @@ def counters(batches: Sequence[Batch], wanted: Sequence[str]) -> pd.DataFrame:
         whole = table[table["grade"] < PARTIAL].reindex(columns=["value", "low", "high", "grade"])
         rows[name] = {
             **{column: typical(whole[column]) for column in ("value", "low", "high")},
-            "quality": str(quality_column(np.array([_grade(table["grade"])], np.int8))[0]),
+            "quality": _name(_grade(table["grade"])),
             "unit": describe(name).unit,
             "repeats": len(whole),
         }
@@ -68,9 +76,8 @@ def kernels(batches: Sequence[Batch]) -> pd.DataFrame:
     result["mean_ns"] = result["total_ns"] / result["count"]
     # Each group of metrics has its own batches, and the worst of the groups counts.
     grades = table.groupby(["name", "group"])["grade"].agg(_grade)
-    worst = grades.groupby("name").agg(lambda each: each[each < PARTIAL].max())
-    worst = worst.fillna(grades.groupby("name").min()).reindex(result.index)
-    result["quality"] = quality_column(worst.to_numpy(np.int8))
+    worst = grades.groupby("name").agg(_worst).reindex(result.index)
+    result["quality"] = quality_column(np.asarray(worst, np.int8))
     result = result.join(table[whole].groupby("name")[metrics].median())
     return result.sort_values("total_ns", ascending=False, kind="stable")
 
@@ -105,9 +112,14 @@ def _by_name(batch: Batch) -> pd.DataFrame:
     return table[table["repeat"] >= 0].drop(columns="repeat")
 
 
-def _sampled(grades: list[Any]) -> list[Any]:
-    """A metric that the device never gave does not spoil the others' quality."""
-    return [each for each in grades if (each < NONE).any()]
+def _name(grade: int) -> str:
+    return str(quality_column(np.array([grade], np.int8))[0])
+
+
+def _worst(grades: pd.Series[int]) -> int:
+    """Among those that have values, if any has."""
+    whole = grades[grades < PARTIAL]
+    return int(whole.max() if len(whole) else grades.min())
 
 
 def _grade(grades: pd.Series[int]) -> int:

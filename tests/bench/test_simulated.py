@@ -26,6 +26,7 @@ def seen(outcome):
         by_transfer=outcome.transfers.to_dict("index"),
         unavailable=outcome.unavailable,
         flagged=int(outcome.repeats["throttled"].sum()),
+        quality=outcome.repeats["quality"].mode()[0],
         clocked=int(outcome.repeats["sm_clock_hz"].count()),
         sampled=outcome.counters["repeats"].to_dict(),
     )
@@ -84,7 +85,7 @@ def test_a_short_kernel_has_its_own_counters_and_none_of_the_flush(counted):
     read = cold["counters"]["dram_read_bytes"]
     assert read["value"] == pytest.approx(SIZE, rel=0.05)
     assert 0.99 * read["low"] <= SIZE <= read["high"]
-    assert read["quality"] == "good"
+    assert read["quality"] == cold["quality"] == "good"
     assert value(cold, "dram_write_bytes") < 0.03 * SIZE
     assert value(cold, "blocks_launched") == SIZE / 4096
     assert list(cold["by_kernel"]) == ["sampler_read"]
@@ -109,8 +110,7 @@ def test_the_l2_hit_rate_rotates_with_the_other_metrics(counted):
     assert value(cold, "l2_hit_pct") < 5 < 90 < value(counted["warm"], "l2_hit_pct")
     assert 0 < cold["sampled"]["l2_hit_pct"] <= cold["repeats"] - cold["sampled"]["dram_pct"]
     assert cold["unavailable"] == {}
-    # The other batches have only NVML's clock, which can differ from that during a kernel.
-    assert cold["clocked"] <= cold["repeats"] - cold["sampled"]["l2_hit_pct"]
+    assert cold["clocked"] == cold["sampled"]["l2_hit_pct"] + cold["sampled"]["dram_pct"]
 
 
 def test_a_steady_kernel_converges_and_is_reported(counted):
@@ -172,11 +172,20 @@ def timed():
     bench("uneven", lambda: [gpu.empty() for _ in range(1 + next(count) % 2)], **quick)
 
     bench("nothing", gpu.synchronize)
-    bench("raises", lambda: gpu.empty() or 1 / (sampler.live._running is None))
+    bench("raises", lambda: gpu.empty() or 1 / (not sampler.live.is_recording()))
     with sampler.record(metrics=[]) as rec:
         bench("nested", gpu.empty)
         gpu.empty()
     result["outer kernels"] = len(rec.kernels)
+
+    def too_large(n):
+        if n == 3:
+            raise MemoryError
+        gpu.spin(10_000 * n)
+    try:
+        sampler.bench(too_large, sweep={"n": [1, 2, 3, 4]}, metrics=[], time_limit="0s")
+    except MemoryError as error:
+        result["finished"] = error.finished.table["time_ns"].to_dict(), error.__notes__
 
     order = []
     def spin(ns, factor):
@@ -235,6 +244,12 @@ def test_errors_are_clear_and_leave_the_gpu_usable(timed):
     assert result["raises"].startswith("ZeroDivisionError")
     assert result["nested"].startswith("UsageError: bench makes recordings of its own")
     assert result["outer kernels"] == 1
+
+
+def test_an_exception_in_a_sweep_keeps_the_finished_cases(timed):
+    times, (note,) = timed.result["finished"]
+    assert times == {"1": 10_000, "2": 20_000}
+    assert "`finished`" in note
 
 
 def test_a_sweep_over_a_dict_takes_turns_and_gives_a_table(timed):
