@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sampler.analysis.intervals import Floats, divide
+from sampler.analysis.intervals import Floats
 from sampler.analysis.tally import Tally, estimate
+from sampler.bench.bounds import bounds_of
 from sampler.limits.figure import KERNELS, TIME, TRACED
 from sampler.limits.selection import Selection
 from sampler.model.metric import Kind, Metric
@@ -58,21 +59,8 @@ def _sampled(selection: Selection, metric: Metric) -> PerCall:
         hidden = selection.attribution.tallies(selection.untraced, metric)
         tallies = [_widened(*pair) for pair in zip(tallies, hidden, strict=True)]
         longest_ns = time_ns + selection.untraced.time_ns[0]
-
-    top, bottom = tallies[0], tallies[-1]
-    if len(tallies) == 2:
-        low = metric.scale * divide(top.floor, bottom.ceiling, 0)
-        high = metric.scale * divide(top.ceiling, bottom.floor, np.inf)
-    elif metric.kind is Kind.AMOUNT:
-        low, high = top.floor, top.ceiling
-    else:
-        low, high = divide(top.floor, longest_ns), divide(top.ceiling, time_ns)
-    if metric.step and metric.name != "blocks_launched":  # whose tally already has its steps
-        error = metric.step if metric.kind is Kind.AMOUNT else metric.step / 2
-        low, high = low - error, high + error
-    if metric.unit == "%":
-        high = np.minimum(high, 100)
-    return PerCall(value, np.minimum(np.maximum(low, 0), value), np.maximum(high, value), coverage)
+    low, high = bounds_of(metric, tallies, time_ns, longest_ns)
+    return PerCall(value, np.minimum(low, value), np.maximum(high, value), coverage)
 
 
 def _widened(tally: Tally, hidden: Tally) -> Tally:

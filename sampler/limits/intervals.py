@@ -6,7 +6,7 @@ import numpy as np
 
 from sampler.analysis.intervals import Intervals, touched
 from sampler.analysis.tally import NEGLIGIBLE
-from sampler.limits.figure import TIME, Figure
+from sampler.limits.figure import TIME, Figure, format_value
 from sampler.limits.selection import Selection
 from sampler.limits.spec import Limit, Limits
 from sampler.model.metric import Kind
@@ -14,15 +14,19 @@ from sampler.model.metric import Kind
 _STEPS_NS = tuple(step * 10**power for power in range(3, 9) for step in (1, 2, 5))
 _AUTO_NS = 100_000
 _DRAM_BYTES_PER_NS = 8000  # no GPU of today moves more
+_LEAST_IDLE_SHARE = 1e-5  # a short look at a quiet GPU can show none at all
 _SAMPLES_PER_LIMIT = 20  # then the two at the edges are a tenth of the limit
 
 
-def choose(limits: Limits, finest_ns: int) -> str:
-    """No finer than the limits need, because fine samples fill the buffers in a long block."""
+def choose(limits: Limits, finest_ns: int, idle_share: float = NEGLIGIBLE) -> str:
+    """No finer than the limits need, because fine samples fill the buffers in a long block.
+
+    `idle_share` is the part of its DRAM bandwidth that the GPU uses when it runs nothing.
+    """
     if not any(limit.needs_counters for limit in limits.each):
         return "auto"
     # With a filter, an edge sample can hold other kernels' work. Without, only the idle level.
-    foreign = 1.0 if limits.is_filtered else NEGLIGIBLE
+    foreign = 1.0 if limits.is_filtered else max(idle_share, _LEAST_IDLE_SHARE)
     scales = [
         limit.value / (1 if limit.quantity == TIME else _DRAM_BYTES_PER_NS) / foreign
         for limit in limits.each
@@ -45,17 +49,22 @@ def advice(selection: Selection, limit: Limit, figure: Figure) -> str:
     interval_ns = float((data.samples["end_ns"] - data.samples["start_ns"]).median())
     # The doubt is in the edge samples, so it shrinks with them once they are shorter than a kernel.
     edge_ns = min(interval_ns, float((kernels["end_ns"] - kernels["start_ns"]).mean()) / 2)
+    per_unit_ns = edge_ns / (figure.high - figure.low)
     margin = min(abs(limit.value - each) for each in (figure.low, figure.value, figure.high))
-    needed_ns = edge_ns * margin / (figure.high - figure.low)
+    needed_ns = per_unit_ns * margin
     if gap_ns < interval_ns:
         needed_ns = max(needed_ns, 0.9 * gap_ns)  # then no sample is shared at all
     cause = f"samples of {_spelt(interval_ns * 1.1)} also count what ran around the kernels."
-    if not needed_ns >= _STEPS_NS[0]:
-        return (
-            f'{cause} Even the finest, interval="1us", may not decide it: give the limit more '
-            "room, or leave the GPU idle before and after these kernels."
-        )
-    return f'{cause} interval="{_spelt(needed_ns)}" should decide it.'
+    if needed_ns >= _STEPS_NS[0]:
+        return f'{cause} interval="{_spelt(needed_ns)}" should decide it.'
+    # A limit close to a bound is hard to decide only if the truth is there too.
+    if (likely_ns := per_unit_ns * abs(limit.value - figure.value)) >= _STEPS_NS[0]:
+        estimate = format_value(limit.quantity, figure.value)
+        return f'{cause} interval="{_spelt(likely_ns)}" should decide it, if it is near {estimate}.'
+    return (
+        f'{cause} Even the finest, interval="1us", may not decide it: give the limit more '
+        "room, or leave the GPU idle before and after these kernels."
+    )
 
 
 def _least_gap_ns(selection: Selection, metric: str) -> float:

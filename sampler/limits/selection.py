@@ -51,7 +51,9 @@ class Selection:
     def work(self) -> pd.DataFrame:
         """Every kernel, and the chosen transfers unless a kernel is named, with its `label`."""
         columns = ["name", "device", "start_ns", "end_ns"]
-        kernels = self.data.kernels[columns].assign(label=self.kernel_labels)
+        # What tracing adds to the instruction counters follows from a launch's shape.
+        shape = [f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"]
+        kernels = self.data.kernels[[*columns, *shape]].assign(label=self.kernel_labels)
         if not self._takes_transfers:
             return kernels
         copies = self.data.transfers.rename(columns={"kind": "name"})[columns]

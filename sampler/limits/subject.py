@@ -25,7 +25,6 @@ _UNTRACED = (
     "kernels launched from the device cannot be traced."
 )
 _NOISY = "the calls' times vary. Measure for longer, or on a quieter GPU."
-_UNEVEN = "the calls differ from one another. Make each do the same work."
 
 
 class Subject:
@@ -95,7 +94,8 @@ class Subject:
     def _typical(self, quantity: str, calls: PerCall) -> Figure:
         value, low, high = (float(np.median(column)) for column in calls[:3])
         if quantity in COUNTS:  # exact, so every call is held to the limit
-            return Figure(value, float(calls.low.min()), float(calls.high.max()), doubt=_UNEVEN)
+            least = 0 if self.benchmark and self.benchmark.empty_calls else float(calls.low.min())
+            return Figure(value, least, float(calls.high.max()))
         if quantity != TIME or self.benchmark is None:
             return Figure(value, low, high)
         hidden, busy = high - value, self.benchmark.busy

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from sampler.errors import LimitError, UsageError
 from sampler.limits import intervals, spec
 from sampler.limits.culprits import culprits
-from sampler.limits.figure import KERNELS, TRACED, Figure, format_value
+from sampler.limits.figure import COUNTS, KERNELS, TRACED, Figure, format_value
 from sampler.limits.spec import KernelFilter, Limit
 from sampler.limits.subject import Subject
 from sampler.loading import load
@@ -94,9 +94,11 @@ def _sentence(subject: Subject, limit: Limit, figure: Figure) -> str | None:
     if sign * worst <= allowed:
         return None
     measured = f"{limit.quantity}{' per call' * (subject.benchmark is not None)} is"
+    verdict = "exceeded" if limit.is_max else "not reached"
+    if limit.quantity in COUNTS and figure.doubt is None and best != worst:
+        return f"{_written(limit)} {verdict}: {measured} {_text(limit, worst, True)} in some calls."
     if sign * best > allowed:
         exact = _text(limit, figure.value) == _text(limit, limit.value)
-        verdict = "exceeded" if limit.is_max else "not reached"
         return (
             f"{_written(limit, exact)} {verdict}: {measured} {_text(limit, figure.value, exact)}."
         )

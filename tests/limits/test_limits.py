@@ -12,6 +12,8 @@ from sampler import Finding, LimitError, Recording, assert_limits
 from sampler.errors import UsageError
 from sampler.limits import intervals, spec
 from sampler.limits.subject import Subject
+from sampler.metrics.catalogue import describe
+from sampler.model.data import Device
 
 
 def failure(source, **limits):
@@ -193,6 +195,14 @@ def test_straddling_bounds_fail_with_an_interval_that_does_decide(heavy_from_us)
     assert_limits(neighbours(advised, heavy_from_us), **limits)
 
 
+def test_an_interval_is_named_even_for_a_limit_just_inside_a_bound():
+    rec = neighbours(100, 550)
+    high = Subject(rec, spec.Limits(kernel="light")).figure("dram_read_bytes").high
+    limits = {"kernel": "light", "max_dram_read_bytes": high - 1000}
+    advised = int(re.search(r'interval="(\d+)us" should decide it', failure(rec, **limits))[1])
+    assert_limits(neighbours(advised, 550), **limits)
+
+
 def test_no_interval_is_promised_for_kernels_that_overlap():
     message = failure(neighbours(100, 300), kernel="light", max_dram_read_bytes="1.6MB")
     assert "no interval can tell the two apart" in message
@@ -222,6 +232,18 @@ def test_the_truth_lies_within_the_bounds(seed):
 )
 def test_the_interval_follows_the_limits(limits, interval):
     assert intervals.choose(spec.parse(limits), 10_000) == interval
+
+
+def test_what_tracing_adds_is_allowed_for_beside_a_transfer_too():
+    shape = dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
+    kernels = launches((100, 200), grid_x=100_000, block_x=256, **shape)
+    samples = grid(sm_active_pct=[0, 100, 0, 0], sm_issue_pct=[0, 20, 0, 0], sm_clock_hz=[2e9] * 4)
+    devices = (Device(0, sm_count=132),)
+    copy = timed((300, 301), kind="HtoD", bytes=8)
+    counter = "sm__inst_executed.avg.pct_of_peak_sustained_elapsed"
+    metrics = {"sm_issue_pct": replace(describe("sm_issue_pct"), counters=(counter,))}
+    rec = changed(build(samples, kernels, metrics, transfers=copy, devices=devices), source="live")
+    assert "is undecided" in failure(rec, min_sm_issue_pct=15)
 
 
 def test_limits_apply_to_a_file_without_pytest(rec, tmp_path):

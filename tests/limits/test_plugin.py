@@ -32,7 +32,7 @@ def fault():
     for name in names:
         switch(f"{name}=0".encode())
 """
-HEAD = "import os, time, pytest, sampler\nlimits = pytest.mark.gpu_limits\n"
+HEAD = "import itertools, os, time, pytest, sampler\nlimits = pytest.mark.gpu_limits\n"
 
 
 @pytest.fixture
@@ -157,6 +157,12 @@ def test_benchmarks(gpu, gpu_benchmark):
     cases = {"short": lambda: gpu.spin(50_000), "long": lambda: (gpu.spin(150_000), gpu.empty())}
     gpu_benchmark(cases, kernel="*spin", max_time="100us", metrics=[], time_limit="0.2s")
 
+@pytest.mark.parametrize("launches", [0, 2])
+def test_odd_call(gpu, gpu_benchmark, launches):
+    counts = itertools.cycle([launches, 1, 1])
+    call = lambda: [gpu.empty() for _ in range(next(counts))]
+    gpu_benchmark(call, min_kernels=1, max_kernels=1, metrics=[], time_limit="0.3s")
+
 def test_clock_offset(gpu, gpu_benchmark, fault):
     fault("clock-offset")
     gpu_benchmark(gpu.copy_268_mb, max_fma_pct=100, interval="100us", time_limit="0.3s")
@@ -207,6 +213,10 @@ def test_the_marker_and_the_fixtures(run, pytester):
         overflow="failure: samples_lost",
         dropped_records="failure: records_lost",
         untraced="failure: work that was not traced",
+        **{
+            "odd_call[0]": "failure: min_kernels=1 not reached: kernels per call is 0 in some",
+            "odd_call[2]": "failure: max_kernels=1 exceeded: kernels per call is 2 in some calls.",
+        },
     )
     assert "max_time" not in result.cases["test_inherited"][1]
     assert "short:" not in result.cases["test_benchmarks"][1]
@@ -232,6 +242,27 @@ def test_the_marker_and_the_fixtures(run, pytester):
             kept = sampler.load(result.cases[f"test_{name}"][2]["gpu_recording"])
         assert list(kept.kernels.name) == [kernel]
     assert not list(pytester.path.glob("gpu-failures/*within*"))
+
+
+COSTLY = """
+@limits(max_dram_read_bytes="12MB")
+def test_small_limit_in_a_long_body(gpu):
+    time.sleep(0.3)
+    gpu.read(gpu.allocate(1 << 28), 10 << 20)
+
+@limits(kernel="sampler_spin", max_dram_read_bytes="1MB")
+def test_filter_in_a_long_body(gpu):
+    time.sleep(1)
+    gpu.spin(100_000)
+"""
+
+
+def test_a_fine_interval_is_used_only_where_it_is_needed_at_the_costs_of_an_h100(run):
+    check(
+        run(COSTLY, simulator=["--variant", "h100-costs", "--variant", "quiet-dram"]),
+        small_limit_in_a_long_body="passed",
+        filter_in_a_long_body='failure: called for interval="20us", which lasts only briefly',
+    )
 
 
 NEEDS = """

@@ -50,9 +50,7 @@ class Block:
 
     def __init__(self, case: Case, wanted: Demands, label: str | None, finest_ns: int) -> None:
         self._case, self._wanted, self._label = case, wanted, label
-        self._options: dict[str, Any] = {
-            "interval": intervals.choose(wanted.limits, finest_ns)
-        } | wanted.options
+        self._options, self._finest_ns = dict(wanted.options), finest_ns
         self._is_new = True
 
     def __enter__(self) -> Recording:
@@ -63,6 +61,8 @@ class Block:
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(_turn(self._case, device))
+                if "interval" not in self._options:
+                    self._options["interval"] = _interval(self._wanted, self._finest_ns, device)
                 self._recording = self._start(stack, _metrics(self._case, self._wanted, device))
                 self._stack = stack.pop_all()
         except SamplerError as error:
@@ -87,7 +87,17 @@ class Block:
             self._stack.__exit__(kind, error, traceback)
         self._case.recordings.append(self._recording)
         if error is None:
-            self._case.enforce(self._case.judge(self._recording, self._wanted, self._label))
+            problems = self._case.judge(self._recording, self._wanted, self._label)
+            self._case.enforce(problems and [*problems, *self._outlasted()])
+
+    def _outlasted(self) -> Iterator[str]:
+        interval = self._options["interval"]
+        is_lost = any(finding.code == "samples_lost" for finding in self._recording.findings)
+        if is_lost and interval != "auto" and "interval" not in self._wanted.options:
+            yield (
+                f'The limits called for interval="{interval}", which lasts only briefly. Put the '
+                'GPU work alone under `with gpu_record():`, or pass interval="auto".'
+            )
 
 
 class GpuBenchmark:
@@ -161,13 +171,28 @@ def _metrics(case: Case, wanted: Demands, device: Any) -> list[str] | None:
     if essential and not wanted.asked_metrics:
         return None
     # An empty recording tells counters that are refused from a name that is wrong.
-    with _without_warnings(), sampler.record(device=device) as probe:
-        pass
-    if (refusal := refusal_in(probe)) is None:
+    if (refusal := refusal_in(_idle_recording(device))) is None:
         return names
     if wanted.asked_metrics and all(limit.needs_counters for limit in wanted.limits.each):
         case.cannot_run(refusal)  # the test means to read them itself
     return None
+
+
+def _interval(wanted: Demands, finest_ns: int, device: Any) -> str:
+    """Without a filter, only a restless GPU needs fine samples, so look before paying for them."""
+    interval = intervals.choose(wanted.limits, finest_ns)
+    if interval == "auto" or wanted.limits.is_filtered:
+        return interval
+    idle_pct = _idle_recording(device).samples.get("dram_pct")
+    if idle_pct is None or not idle_pct.count():
+        return interval
+    return intervals.choose(wanted.limits, finest_ns, idle_pct.median() / 100)
+
+
+def _idle_recording(device: Any) -> Recording:
+    with _without_warnings(), sampler.record(device=device) as recording:
+        pass
+    return recording
 
 
 def _with_activity(metrics: list[str] | None) -> list[str] | None:
