@@ -19,6 +19,10 @@ VERSION = 1
 _REMEDY = "Restore it, or delete it and save it again."
 
 
+def named(name: str, root: Path) -> Path:
+    return root / "gpu-baselines" / f"{name}.json"
+
+
 def read(path: Path) -> list[Entry]:
     try:
         document = json.loads(path.read_bytes(), object_pairs_hook=_object, parse_constant=_refuse)

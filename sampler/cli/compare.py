@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    kinds = "a file that `pytest --gpu-save` wrote, or any that sampler.load reads"
+    kinds = "a name or file given to `pytest --gpu-save`, or any file that sampler.load reads"
     parser.add_argument("old", metavar="A", help=f"the reference: {kinds}")
     parser.add_argument("new", metavar="B", help="what to compare with it")
     parser.add_argument(
@@ -72,6 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _entries(path: Path) -> list[Entry]:
     from sampler.baselines import file, measuring
 
+    if not path.is_file() and (saved := file.named(str(path), Path())).is_file():
+        path = saved
     with path.open("rb") as opened:
         head = opened.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
     if path.suffix == ".json" or head.startswith(b"{"):

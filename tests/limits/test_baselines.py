@@ -17,6 +17,7 @@ from sampler.limits.figure import Figure
 
 # Users hold files like this one. Never edit it: add another for a new version.
 VERSION_1 = Path(__file__).with_name("baseline-v1.json")
+SIMULATED = Path(__file__).with_name("baseline-v1-simulated.json")  # from pytest --gpu-save
 
 
 def entry(name="t", time=100.0, spread=0.0, tolerance=None, figures=None, **conditions):
@@ -35,6 +36,30 @@ def test_version_1_is_read_and_is_written_back_the_same(tmp_path):
     assert stored.tolerance_pct == {"time": 10}
     file.merge(tmp_path / "again.json", [stored])
     assert (tmp_path / "again.json").read_text() == VERSION_1.read_text()
+
+
+def test_a_baseline_that_the_plugin_saved_loads_whole(tmp_path):
+    entries = file.read(SIMULATED)
+    assert [sorted(each.figures) for each in entries] == [
+        ["dram_read_bytes", "kernels", "time"],
+        ["kernels", "time", "transfers"],
+    ]
+    benchmark, block = entries
+    assert benchmark.figures["dram_read_bytes"] == Figure(10_619_616, 10_485_751, 10_619_616)
+    assert benchmark.tolerance_pct == {"time": 10, "dram_read_bytes": 2}
+    assert (benchmark.conditions["cache"], block.conditions["kernel"]) == ("cold", "sampler_spin")
+    assert "simulated_device" in block.findings
+    file.merge(tmp_path / "again.json", entries)
+    assert (tmp_path / "again.json").read_text() == SIMULATED.read_text()
+
+
+def test_compare_takes_the_names_that_baselines_were_saved_under(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, time in (("main", 100), ("fix/branch", 110)):
+        file.merge(tmp_path / "gpu-baselines" / f"{name}.json", [entry(time=time)])
+    assert main(["compare", "main", "fix/branch"]) == 1
+    assert main(["compare", "fix/branch", "main"]) == 0
+    assert main(["compare", "main", "absent"]) == 2
 
 
 def test_saving_replaces_only_the_same_test_under_the_same_conditions(tmp_path):

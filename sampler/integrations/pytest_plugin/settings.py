@@ -66,7 +66,7 @@ def _path(config: pytest.Config, name: str | None) -> Path | None:
             f'{name!r} is not the name of a baseline. Use one such as "main", or a path that ends '
             "in .json."
         )
-    return config.rootpath / "gpu-baselines" / f"{name}.json"
+    return file.named(name, config.rootpath)
 
 
 def _check_writable(path: Path) -> None:
