@@ -170,6 +170,7 @@ void bind_sampler(nb::module_& m) {
       .def("add", &PmSampler::add, nb::keep_alive<1, 2>(), NoGil())
       .def("start", &PmSampler::start, NoGil())
       .def("drain", &PmSampler::drain, NoGil())
+      .def("longest_interval", &PmSampler::longest_interval, NoGil())
       .def("finish", &PmSampler::finish, NoGil())
       .def("thread_id", &PmSampler::thread_id, NoGil())
       .def("close", &PmSampler::close, NoGil())

@@ -101,7 +101,7 @@ std::string PmChannel::collect(Harvest& out) try {
 void PmChannel::keep_good(const Samples& read, Harvest& out) {
   size_t width = counters_.size();
   for (size_t row = 0; row < read.start.size(); ++row) {
-    // A session's first sample has no true start, and Stop adds samples of no length.
+    // A session's first sample has no true start, and Stop can add samples of no length.
     bool is_junk = next_is_first_ || read.start[row] <= 0 || read.end[row] <= read.start[row];
     next_is_first_ = false;
     ++seen_;

@@ -33,6 +33,7 @@ class PmChannel {
   void finish(Harvest& out);
 
   bool is_sampling() const { return session_ && sampling_; }
+  uint64_t interval() const { return config_.interval; }
   size_t samples_seen() const { return seen_; }
   Clock::duration drain_period() const { return pace_.drain_period(); }
 

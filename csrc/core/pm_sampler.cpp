@@ -72,8 +72,10 @@ class PmSampler::Worker {
     });
   }
 
+  void postpone_drain() { last_drain_ = Clock::now(); }
+
   void drain() {
-    last_drain_ = Clock::now();
+    postpone_drain();
     for (Device& device : devices) {
       make_current(device.context);
       device.channel.drain(device.harvest);
@@ -151,6 +153,7 @@ void PmSampler::start(size_t index) {
     Worker::Device& device = worker_->devices.at(index);
     worker_->make_current(device.context);
     device.channel.start(worker_->devices.size());
+    worker_->postpone_drain();
   });
   Worker::close_at_exit();
 }
@@ -164,6 +167,16 @@ std::vector<int64_t> PmSampler::drain() {
     }
   });
   return seen;
+}
+
+uint64_t PmSampler::longest_interval() {
+  uint64_t longest = 0;
+  worker_->call([&] {
+    for (const auto& [context, channel, harvest] : worker_->devices) {
+      if (channel.is_sampling()) longest = std::max(longest, channel.interval());
+    }
+  });
+  return longest;
 }
 
 void PmSampler::finish() {

@@ -19,6 +19,8 @@ class PmSampler {
   void start(size_t index);
   // Drains now. Gives the samples seen so far by each device, or -1 for one that has stopped.
   std::vector<int64_t> drain();
+  // Of the devices that are still sampling, after any coarsening.
+  uint64_t longest_interval();
   void finish();
   Harvest take(size_t index);
   int64_t thread_id();

@@ -253,6 +253,7 @@ std::optional<std::string> subscriber(const Cupti& cupti) {
 }
 
 int enabled_kind_count(const Cupti& cupti) {
+  // 13.2 has the call and crashes in it. The first release seen to answer is 13.5.
   if (cupti.version() < 130500) return -1;
   uint32_t count = 0;
   CUptiResult result = cupti.ActivityGetEnabledKinds.unchecked(nullptr, nullptr, nullptr, &count);

@@ -57,7 +57,7 @@ Trace take();
 // Nothing if CUPTI's one subscription is free. Else its holder's name, empty before CUPTI 13.
 // The subscription is tried and released at once: holding it would keep torch.profiler off the GPU.
 std::optional<std::string> subscriber(const Cupti& cupti);
-// How many kinds of activity any client has enabled, or -1 before CUPTI 13.2, which cannot say.
+// How many kinds of activity any client has enabled, or -1 if this CUPTI cannot say.
 int enabled_kind_count(const Cupti& cupti);
 
 }  // namespace tracer

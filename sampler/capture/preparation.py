@@ -20,7 +20,7 @@ _CYCLE_TRIGGERED = ("TU", "GA100")
 _FEWEST_CYCLES = 20_000
 _BACKLOG_NS = 300_000_000  # how long a stall the buffers should bridge, memory permitting
 _FEWEST_SAMPLES = 256
-_BUFFER_BYTES_PER_SAMPLE = 16 << 10
+_BUFFER_BYTES_PER_SAMPLE = 16 << 10  # an H100 writes about 10 KB with the default metrics
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ from sampler.model.findings import Finding
 from sampler.model.metric import Metric
 
 _SHARE_OF_MEMORY = 0.75  # the rest is for activity buffers and CUPTI's own needs
-_BURST_BELOW_NS = 50_000
+_TIMED_UP_TO_S = 200e-6
+_MOST_STRETCH = 10  # a cycle trigger or an idle GPU lengthens the interval
 _PATIENCE_S = 0.25
 
 
@@ -70,10 +71,7 @@ class Sampling:
                 self._sampler.start(index)
                 fetch = functools.partial(self._sampler.take, index)
                 self.working.append(SampleStream(prepared, self._interval_ns, clock, fetch))
-        if self._interval_ns < _BURST_BELOW_NS:
-            time.sleep(2 * _BURST_BELOW_NS / 1e9)  # reading now would use up the burst
-        else:
-            self._await_samples(1)  # the first is junk, and good ones begin where it ends
+        self._await_samples(1)  # the first is junk, and good ones begin where it ends
 
     def cover_the_present(self) -> None:
         """Wait until the samples reach beyond this moment."""
@@ -153,10 +151,13 @@ class Sampling:
         return sampler.add(prepared.counters, config, self._options.interval_ns is None, context)
 
     def _await_samples(self, count: int) -> None:
-        """Counted rather than timed: a cycle trigger or an idle GPU stretches the interval."""
         if not (self._sampler and self.working):
             return
-        interval_s = max(stream.interval_ns for stream in self.working) / 1e9
+        interval_s = self._sampler.longest_interval() / 1e9
+        if interval_s <= _TIMED_UP_TO_S:
+            # Counting means decoding, in which time far more samples would pile up.
+            time.sleep(_MOST_STRETCH * interval_s)
+            return
         targets = [seen + count for seen in self._sampler.drain()]
         deadline = time.monotonic() + _PATIENCE_S + 4 * count * interval_s
         while time.monotonic() < deadline:

@@ -54,6 +54,20 @@ for interval in ("auto", "10us"):
     assert max(map(float, done.stdout.split())) < 256
 
 
+@pytest.mark.parametrize(
+    "arguments", [{}, {"interval": "1ms"}, {"metrics": ["sm_active_pct"]}], ids=str
+)
+def test_sampling_is_sustained_and_what_it_costs_the_host(gpu, arguments):
+    began = time.perf_counter()
+    with sampler.record(**arguments) as rec:
+        entered, cpu = time.perf_counter(), time.process_time()
+        time.sleep(2)
+        leaving, cpu = time.perf_counter(), time.process_time() - cpu
+    ends = f"{entered - began:.2f} s to enter, {time.perf_counter() - leaving:.2f} s to leave"
+    print(f"host cost: {cpu / 2:.0%} of a core at {rec.info['interval_ns']} ns, {ends}")
+    assert rec.samples["end_ns"].max() > rec.info["block_end_ns"]
+
+
 def test_a_flood_of_launches_keeps_every_kernel(gpu):
     stream = gpu.stream()
     replay = gpu.capture(stream, lambda: [gpu.empty(stream) for _ in range(200)])
