@@ -173,10 +173,10 @@ std::string PmChannel::stop_and_collect(Harvest& out) {
     return error.what();
   }
   // No stop reason reliably means "drained", so this ends when a decode brings nothing.
-  for (int tries = 0; tries < 4; ++tries) {
+  for (int tries = 0; tries < 8; ++tries) {
     size_t before = seen_;
     if (std::string trouble = collect(out); !trouble.empty()) return trouble;
-    if (seen_ == before) break;
+    if (seen_ == before && !next_is_first_) break;  // the first decodes may fail
   }
   return "";
 }
