@@ -35,9 +35,7 @@ def main(seconds: float) -> int:
         print(
             f"{data.devices[0].name}: {len(data.samples):,} samples, {len(data.kernels):,} kernels"
         )
-        print(
-            f"file {path.stat().st_size / 2**20:.0f} MiB; findings {[f.code for f in data.findings]}"
-        )
+        print(f"file {path.stat().st_size / 2**20:.0f} MiB", *data.findings, sep="\n")
     print(f"early {early:.0f} MiB, peak {peak:.0f} MiB, ratio {peak / early:.2f}")
     return int(peak / early >= 1.1)
 

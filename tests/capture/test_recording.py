@@ -26,7 +26,11 @@ SETUPS = [
     {"chip": "GA100", "cupti": "12.8"},
     {"chip": "AD102", "cupti": "13.1", "faults": ["stop-reason-other", "foreign-first-sample"]},
     {"chip": "GB100", "cupti": "13.2", "faults": ["runtime-launches=2", "early-decode"]},
-    {"chip": "GB202", "cupti": "13.5", "faults": ["tail-sample", "zero-first-sample", "newest-sizes-only"]},
+    {
+        "chip": "GB202",
+        "cupti": "13.5",
+        "faults": ["tail-sample", "zero-first-sample", "newest-sizes-only"],
+    },
     {"cupti": "13.3", "faults": ["disable-finalizes", "initialize-disables-tracing"]},
     {"cupti": "13.4", "faults": ["one-pm-thread", "needs-context", "no-reconfigure"]},
     {"faults": ["stretched-samples", "nvml-partial", "runtime-launches"]},
