@@ -138,6 +138,16 @@ def require_sampling(library: Library) -> None:
             )
 
 
+def require_driver_for_sampling(library: Library) -> None:
+    """NVIDIA asks for a driver as new as CUPTI. 13.1 sampled on an older one, and 13.5 crashed."""
+    driver = driver_release() or (0, 0)
+    if library.release >= (13, 2) and library.release > driver:
+        raise LibraryError(
+            f"{library} is newer than the driver, which is for CUDA {driver[0]}.{driver[1]}, and "
+            f"sampling with it can crash. Upgrade the driver, or: {install_command()}"
+        )
+
+
 def host_cupti() -> _native.Cupti:
     """A CUPTI that can plan metrics, with or without a GPU."""
     library = load()

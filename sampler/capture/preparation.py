@@ -54,6 +54,7 @@ class Prepared:
 
 def prepare(ordinal: int, metrics: tuple[str, ...] | None) -> Prepared:
     """Raises a `SamplerError` that says why, if the device cannot be sampled."""
+    libraries.require_driver_for_sampling(libraries.load())
     with failures.explained():
         # Each time, because JAX finalises CUPTI after it profiles.
         libraries.host_cupti().initialize_profiler()

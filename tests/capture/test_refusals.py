@@ -74,6 +74,7 @@ result["after"] += [doubts(rec), rec.kernels["sm_active_pct"][0]]
         ({"faults": ["vgpu"]}, "MetricError", "vGPU"),
         ({"faults": ["mig"]}, "MetricError", "MIG"),
         ({"faults": ["no-nvperf"]}, "LibraryError", "libnvperf_host.so is missing"),
+        ({"cupti": "13.5", "faults": ["older-driver"]}, "LibraryError", "<13.1'"),
         ({"faults": ["denied=initialize"]}, "LibraryError", "permission"),
     ],
     ids=str,
