@@ -165,6 +165,8 @@ CUptiResult cuptiActivityEnableRuntimeApi(CUpti_CallbackId id, uint8_t enable) {
 CUptiResult cuptiActivityGetEnabledKinds(CUpti_SubscriberHandle, CUpti_ActivityKind* kinds,
                                          uint32_t* bytes, uint32_t* count) {
   return entry(__func__, [&] {
+    if (cupti_release() == 1302)
+      violation("enabled-kinds-in-13.2", "cuptiActivityGetEnabledKinds crashed in 13.2 on an H100");
     const size_t room = kinds ? out(bytes) / sizeof *kinds : 0;
     out(count) = 0;
     for (int kind = 0; kind < CUPTI_ACTIVITY_KIND_COUNT; ++kind) {
